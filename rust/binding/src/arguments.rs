@@ -1,0 +1,56 @@
+//! Tags, steps and times, taken as loosely as the original writers take them.
+
+use std::time::SystemTime;
+
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyInt, PyString};
+
+pub type Any<'py> = Bound<'py, PyAny>;
+
+pub fn tag(tag: &Any) -> PyResult<String> {
+    let invalid = || PyValueError::new_err("the tag is not valid Unicode");
+    if let Ok(text) = tag.cast::<PyString>() {
+        Ok(text.to_str().map_err(|_| invalid())?.to_owned())
+    } else if let Ok(bytes) = tag.cast::<PyBytes>() {
+        String::from_utf8(bytes.as_bytes().to_vec()).map_err(|_| invalid())
+    } else if tag.is_none() {
+        Ok(String::new())
+    } else {
+        let message = format!("a tag must be a str, not {}", tag.get_type().name()?);
+        Err(PyTypeError::new_err(message))
+    }
+}
+
+pub fn step(step: &Any) -> PyResult<i64> {
+    if step.is_none() {
+        return Ok(0);
+    }
+    let fitted = if step.is_instance_of::<PyInt>() {
+        step.extract()
+    } else {
+        let py = step.py();
+        let whole = py.get_type::<PyInt>().call1((step,));
+        whole
+            .map_err(|error| about("global_step", error, py))?
+            .extract()
+    };
+    fitted.map_err(|_| PyValueError::new_err("global_step does not fit in 64 bits"))
+}
+
+pub fn wall_time(time: &Any) -> PyResult<f64> {
+    if time.is_none() {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        return Ok(now.as_secs_f64());
+    }
+    time.extract()
+        .map_err(|error| about("walltime", error, time.py()))
+}
+
+/// The same kind of error, saying which argument it is about.
+fn about(argument: &str, error: PyErr, py: Python) -> PyErr {
+    PyErr::from_type(
+        error.get_type(py),
+        format!("{argument}: {}", error.value(py)),
+    )
+}

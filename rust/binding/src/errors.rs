@@ -1,0 +1,44 @@
+//! Core errors and panics as Python exceptions.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyUserWarning, PyValueError};
+use pyo3::prelude::*;
+use tallyboard_core::Error;
+
+pyo3::create_exception!(
+    tallyboard,
+    TallyboardWarning,
+    PyUserWarning,
+    "Something was logged differently than asked, or not at all, and the program goes on."
+);
+
+/// Runs core code. A panic becomes a `RuntimeError`: `except Exception` would miss PyO3's own.
+pub fn guarded<T>(work: impl FnOnce() -> tallyboard_core::Result<T>) -> PyResult<T> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(result) => result.map_err(to_python),
+        Err(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str);
+            let message = message.or(panic.downcast_ref::<&str>().copied());
+            let message = format!("a bug in tallyboard: {}", message.unwrap_or("panic"));
+            Err(PyRuntimeError::new_err(message))
+        }
+    }
+}
+
+pub fn to_python(error: Error) -> PyErr {
+    match error {
+        Error::Invalid(message) => PyValueError::new_err(message),
+        Error::OutOfMemory(_) => PyMemoryError::new_err(error.to_string()),
+        Error::Io { path, source } => {
+            let (reason, path) = (source.to_string(), path.into_os_string());
+            let reason = reason.split(" (os error").next().unwrap_or("").to_owned();
+            // Given the code, OSError picks its subclass: PermissionError and so on.
+            match source.raw_os_error() {
+                Some(code) if cfg!(windows) => PyOSError::new_err((0, reason, path, code)),
+                Some(code) => PyOSError::new_err((code, reason, path)),
+                None => PyOSError::new_err(format!("{reason}: {path:?}")),
+            }
+        }
+    }
+}

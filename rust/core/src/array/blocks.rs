@@ -1,0 +1,118 @@
+//! Reads an array as aligned blocks in this machine's byte order, copying only where it must.
+
+use std::ops::Range;
+
+use super::ArrayView;
+use super::layout::Axis;
+
+/// The most elements in a block: small enough to stay in the L1 cache between two loops.
+pub(crate) const BLOCK: usize = 2048;
+
+/// The raw bits of one element.
+pub(crate) trait Word: bytemuck::Pod {
+    fn swap_bytes(self) -> Self;
+}
+
+macro_rules! words {
+    ($($word:ty),*) => {$(
+        impl Word for $word {
+            fn swap_bytes(self) -> Self {
+                self.swap_bytes()
+            }
+        }
+    )*};
+}
+words!(u8, u16, u32, u64);
+
+impl ArrayView<'_> {
+    /// Gives `visit` the stored elements of `range`, at most [`BLOCK`] at a time.
+    pub(crate) fn for_each_block<W: Word>(&self, range: Range<usize>, visit: &mut dyn FnMut(&[W])) {
+        if let Some(words) = self.as_words() {
+            return words[range].chunks(BLOCK).for_each(visit);
+        }
+        let mut rows = Rows::starting_at(&self.layout.axes, range.start);
+        let mut buffer = [W::zeroed(); BLOCK];
+        for start in range.clone().step_by(BLOCK) {
+            let block = &mut buffer[..BLOCK.min(range.end - start)];
+            rows.gather(self.bytes, block);
+            if self.swapped {
+                block.iter_mut().for_each(|word| *word = word.swap_bytes());
+            }
+            visit(block);
+        }
+    }
+
+    fn as_words<W: Word>(&self) -> Option<&[W]> {
+        match self.layout.axes[..] {
+            [axis] if axis.stride == size_of::<W>() && !self.swapped => {
+                bytemuck::try_cast_slice(&self.bytes[..self.layout.span()]).ok()
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A position in the array, which moves along the innermost axis and then on to the next row.
+struct Rows<'a> {
+    axes: &'a [Axis],
+    index: Vec<usize>,
+    row_offset: usize,
+}
+
+impl<'a> Rows<'a> {
+    fn starting_at(axes: &'a [Axis], mut position: usize) -> Self {
+        let mut index = Vec::with_capacity(axes.len());
+        for axis in axes {
+            index.push(position % axis.len);
+            position /= axis.len;
+        }
+        let outer = axes.iter().zip(&index).skip(1);
+        let row_offset = outer.map(|(axis, i)| axis.stride * i).sum();
+        Self {
+            axes,
+            index,
+            row_offset,
+        }
+    }
+
+    fn gather<W: Word>(&mut self, bytes: &[u8], mut block: &mut [W]) {
+        let inner = self.axes[0];
+        while !block.is_empty() {
+            let column = self.index[0];
+            let (run, rest) = block.split_at_mut(block.len().min(inner.len - column));
+            let start = self.row_offset + column * inner.stride;
+            copy_run(&bytes[start..], inner.stride, run);
+            self.index[0] += run.len();
+            if self.index[0] == inner.len {
+                self.next_row();
+            }
+            block = rest;
+        }
+    }
+
+    #[inline]
+    fn next_row(&mut self) {
+        self.index[0] = 0;
+        for (axis, i) in self.axes.iter().zip(&mut self.index).skip(1) {
+            if *i + 1 < axis.len {
+                *i += 1;
+                self.row_offset += axis.stride;
+                return;
+            }
+            self.row_offset -= axis.stride * *i;
+            *i = 0;
+        }
+    }
+}
+
+#[inline]
+fn copy_run<W: Word>(bytes: &[u8], stride: usize, run: &mut [W]) {
+    let source = &bytes[..(run.len() - 1) * stride + size_of::<W>()];
+    if stride == size_of::<W>() && run.len() >= 16 {
+        return bytemuck::cast_slice_mut(run).copy_from_slice(source);
+    }
+    for (i, word) in run.iter_mut().enumerate() {
+        // SAFETY: `source` ends with the run's last element, and any bits are a valid `W`.
+        *word = unsafe { source.as_ptr().add(i * stride).cast::<W>().read_unaligned() };
+    }
+}

@@ -1,0 +1,18 @@
+//! Reduces arrays to [`Histogram`]s.
+
+mod binning;
+mod default_edges;
+mod kernels;
+mod parallel;
+mod patterns;
+mod reduce;
+mod rule;
+mod scan;
+mod stats;
+mod value;
+
+pub use default_edges::DEFAULT_EDGES;
+pub use reduce::{histogram, histograms};
+pub use rule::{BinRule, MAX_BINS};
+pub use stats::Stats;
+pub use value::Histogram;

@@ -1,0 +1,114 @@
+//! The histogram as a value, and the form in which TensorBoard wants it.
+
+use std::borrow::Cow;
+use std::num::NonZero;
+
+use super::Stats;
+use super::rule::check_edges;
+use crate::error::try_collect;
+use crate::proto::HistogramProto;
+use crate::{Error, Result};
+
+/// Exact counts between edges, with the statistics of the same values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Histogram {
+    pub(super) edges: Cow<'static, [f64]>,
+    pub(super) counts: Vec<u64>,
+    pub(super) stats: Stats,
+}
+
+impl Histogram {
+    /// From its parts: one more edge than counts, in ascending order.
+    pub fn new(edges: Vec<f64>, counts: Vec<u64>, stats: Stats) -> Result<Self> {
+        check_edges(&edges)?;
+        if edges.len() != counts.len() + 1 {
+            return Err(Error::invalid("a histogram has one more edge than counts"));
+        }
+        let in_buckets = counts.iter().try_fold(0_u64, |sum, &n| sum.checked_add(n));
+        let all = [stats.num, stats.nan_count, stats.inf_count].map(i64::try_from);
+        if in_buckets.is_none_or(|n| i64::try_from(n).is_err()) || all.iter().any(|n| n.is_err()) {
+            return Err(Error::invalid("a histogram holds at most 2^63 - 1 values"));
+        }
+        let edges = edges.into();
+        Ok(Self {
+            edges,
+            counts,
+            stats,
+        })
+    }
+
+    /// All edges, the outer two included.
+    pub fn edges(&self) -> &[f64] {
+        &self.edges
+    }
+
+    /// All counts, empty buckets included.
+    pub fn counts(&self) -> &[u64] {
+        &self.counts
+    }
+
+    /// The statistics.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    /// The histogram of both inputs together. The edges must be equal.
+    pub fn merged(&self, other: &Self) -> Result<Self> {
+        if self.edges != other.edges {
+            return Err(Error::invalid("only histograms with equal edges add up"));
+        }
+        let counts = self.counts.iter().zip(&other.counts).map(|(a, b)| a + b);
+        let mut stats = self.stats;
+        stats.merge(&other.stats);
+        Self::new(self.edges.to_vec(), try_collect(counts)?, stats)
+    }
+
+    /// Joins each `buckets / max_bins` neighbours, as the `max_bins` of the original writers does.
+    /// The result can have up to twice `max_bins` buckets.
+    pub fn coarsened(&self, max_bins: NonZero<usize>) -> Self {
+        let group = (self.counts.len() / max_bins).max(1);
+        let (inner, last) = self.edges.split_at(self.counts.len());
+        Self {
+            edges: inner.iter().step_by(group).chain(last).copied().collect(),
+            counts: self.counts.chunks(group).map(|c| c.iter().sum()).collect(),
+            stats: self.stats,
+        }
+    }
+
+    /// The edges and counts from the first bucket in use to the last; `None` if all are empty.
+    pub fn used(&self) -> Option<(&[f64], &[u64])> {
+        let first = self.counts.iter().position(|&count| count > 0)?;
+        let last = self.counts.iter().rposition(|&count| count > 0)?;
+        Some((&self.edges[first..=last + 1], &self.counts[first..=last]))
+    }
+
+    /// The record for TensorBoard; `None` if no bucket holds a value.
+    pub fn to_proto(&self) -> Result<Option<HistogramProto>> {
+        let Some((edges, counts)) = self.used() else {
+            return Ok(None);
+        };
+        // One reader casts to float32, and a single infinite bound blanks the chart at every step.
+        let drawable = |value: f64| value.clamp(f32::MIN.into(), f32::MAX.into());
+        let (min, max) = (drawable(self.stats.min), drawable(self.stats.max));
+        let mut limits = try_collect(edges.iter().copied())?;
+        // Readers replace the last limit by `max`, so it may stay as it is.
+        for limit in &mut limits[..counts.len()] {
+            *limit = drawable(*limit);
+        }
+        if edges[0] == f64::NEG_INFINITY {
+            limits[0] = min.min(limits[1]);
+        }
+        limits[counts.len()] = limits[counts.len()].max(limits[counts.len() - 1]);
+        // Limits are right edges, so an empty bucket in front carries the first left edge.
+        let led = (0..edges.len()).map(|i| i.checked_sub(1).map_or(0.0, |i| counts[i] as f64));
+        Ok(Some(HistogramProto {
+            min,
+            max,
+            num: self.stats.num as f64,
+            sum: self.stats.sum,
+            sum_squares: self.stats.sum_squares,
+            bucket_limit: limits,
+            bucket: try_collect(led)?,
+        }))
+    }
+}

@@ -1,0 +1,212 @@
+//! The succession of files in one log: when a file ends, and how the next one starts.
+
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::family::{Family, Turn};
+use super::handle::Handle;
+use super::names::Naming;
+use super::os::{self, Process};
+use crate::proto::Event;
+use crate::{Error, Result, record};
+
+/// Writing to a deleted file succeeds, so its name is looked up again, at most this often.
+const DELETION_CHECK: Duration = Duration::from_millis(1);
+/// Only a process that races for the same name at the same instant makes an attempt fail.
+const NAME_ATTEMPTS: usize = 100;
+
+pub(super) struct Files {
+    family: Family,
+    creator: Process,
+    state: State,
+    pub found_deleted: bool,
+}
+
+struct State {
+    naming: Naming,
+    purge_step: Option<i64>,
+    /// The file last used by this process, which may since have ended.
+    current: Option<Handle>,
+    checked: Instant,
+    /// The last write failed.
+    failing: bool,
+    /// A write has run into the process's limit on file size.
+    size_limited: bool,
+}
+
+impl Files {
+    pub fn new(naming: Naming, purge_step: Option<i64>) -> Result<Self> {
+        Ok(Self {
+            family: Family::new().map_err(|error| Error::io(&naming.directory, error))?,
+            creator: Process::current(),
+            found_deleted: false,
+            state: State {
+                naming,
+                purge_step,
+                current: None,
+                checked: Instant::now(),
+                failing: false,
+                size_limited: false,
+            },
+        })
+    }
+
+    pub fn open(&mut self) -> Result<PathBuf> {
+        let turn = self.family.take_turn();
+        self.found_deleted |= self.state.follow(&turn, Duration::ZERO);
+        Ok(self.state.file_for(&turn, &[])?.path.clone())
+    }
+
+    /// Returns how many bytes of `records` are in the log as whole records, and why not all.
+    pub fn append(&mut self, records: &[u8]) -> (usize, Result<()>) {
+        let mut done = 0;
+        while done < records.len() {
+            let mut part = &records[done..];
+            if self.state.in_trouble() {
+                // One at a time, or a large batch might never fit.
+                part = &part[..record::first_size(part).unwrap_or(part.len())];
+            }
+            let turn = self.family.take_turn();
+            self.found_deleted |= self.state.follow(&turn, DELETION_CHECK);
+            let (written, result) = self.state.write(&turn, part);
+            done += written;
+            if result.is_err() {
+                return (done, result);
+            }
+        }
+        (done, Ok(()))
+    }
+
+    pub fn finish(&mut self) {
+        if let Some(handle) = &mut self.state.current {
+            handle.release_descriptor();
+        }
+        // A child that closes its copy of the log does not end its parent's file.
+        if self.creator == Process::current() {
+            self.family.take_turn().set_live(None);
+        }
+    }
+}
+
+impl State {
+    fn in_trouble(&self) -> bool {
+        self.failing || self.size_limited
+    }
+
+    /// Catches up with the family's live file. Retires it and returns true if it was deleted.
+    fn follow(&mut self, turn: &Turn, check_after: Duration) -> bool {
+        let Some(id) = turn.live() else {
+            return false;
+        };
+        let handle = match &mut self.current {
+            Some(handle) if handle.id == id => handle,
+            other => other.insert(Handle::existing(id, self.naming.path(id))),
+        };
+        let now = Instant::now();
+        if handle.is_open() && now - self.checked < check_after {
+            return false;
+        }
+        self.checked = now;
+        let deleted = os::is_gone(&handle.path);
+        if deleted {
+            turn.set_live(None);
+        }
+        deleted
+    }
+
+    fn write(&mut self, turn: &Turn, records: &[u8]) -> (usize, Result<()>) {
+        let handle = match self.file_for(turn, records) {
+            Ok(handle) => handle,
+            Err(error) => return (0, Err(error)),
+        };
+        let (written, Err(error)) = handle.append(records) else {
+            self.failing = false;
+            return (records.len(), Ok(()));
+        };
+        let too_large = error.kind() == ErrorKind::FileTooLarge;
+        let error = Error::io(&handle.path, error);
+        let whole = record::whole_prefix(&records[..written]);
+        // Readers cannot get past a torn record, and one that is watching cannot cope with its
+        // removal. Completing it later would log an event whose call raised.
+        if whole < written || too_large {
+            turn.set_live(None);
+        }
+        self.failing = true;
+        self.size_limited |= too_large;
+        (whole, Err(error))
+    }
+
+    /// The live file if `records` can go there, else a new one.
+    fn file_for(&mut self, turn: &Turn, records: &[u8]) -> Result<&mut Handle> {
+        let usable = |handle: &Handle| {
+            let size = || fs::metadata(&handle.path).map_or(0, |file| file.len());
+            let too_large = || size() + records.len() as u64 > os::file_size_limit();
+            turn.live() == Some(handle.id) && !(self.size_limited && too_large())
+        };
+        if !self.current.as_ref().is_some_and(usable) {
+            let handle = self
+                .start_file(records)
+                .inspect_err(|_| self.failing = true)?;
+            turn.set_live(Some(handle.id));
+            (self.current, self.purge_step) = (Some(handle), None);
+        }
+        Ok(self.current.as_mut().expect("checked or set above"))
+    }
+
+    fn start_file(&self, records: &[u8]) -> Result<Handle> {
+        let directory = &self.naming.directory;
+        fs::create_dir_all(directory).map_err(|error| Error::io(directory, error))?;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let header = self.header(now.as_secs_f64())?;
+        let mut previous = self.current.as_ref().map(|handle| handle.id);
+        let mut attempts = 1..NAME_ATTEMPTS;
+        loop {
+            let id = self.naming.next(now.as_secs(), previous);
+            let path = self.naming.path(id);
+            if self.in_trouble() {
+                self.probe(&header, records)
+                    .map_err(|error| Error::io(&path, error))?;
+            }
+            let mut handle = match Handle::create(id, path.clone()) {
+                Ok(handle) => handle,
+                Err(e) if e.kind() == ErrorKind::AlreadyExists && attempts.next().is_some() => {
+                    previous = Some(id);
+                    continue;
+                }
+                Err(error) => return Err(Error::io(path, error)),
+            };
+            return match handle.append(&header).1 {
+                Ok(()) => Ok(handle),
+                Err(error) => {
+                    let _ = fs::remove_file(&path);
+                    Err(Error::io(path, error))
+                }
+            };
+        }
+    }
+
+    fn header(&self, wall_time: f64) -> Result<Vec<u8>> {
+        let mut header = Vec::new();
+        record::frame(&mut header, &Event::file_version(0, wall_time))?;
+        if let Some(step) = self.purge_step {
+            record::frame(&mut header, &Event::file_version(step, wall_time))?;
+            // Twice, because TensorBoard's Python reader ignores a run's first marker.
+            record::frame(&mut header, &Event::restart(step, wall_time))?;
+            record::frame(&mut header, &Event::restart(step, wall_time))?;
+        }
+        Ok(header)
+    }
+
+    /// Tries the write on a scratch file, so that a disk that stays full gains no event files.
+    fn probe(&self, header: &[u8], records: &[u8]) -> io::Result<()> {
+        let path = self.naming.scratch_path();
+        let result = fs::File::create(&path).and_then(|mut file| {
+            file.write_all(header)?;
+            file.write_all(records)
+        });
+        let _ = fs::remove_file(&path);
+        result
+    }
+}
