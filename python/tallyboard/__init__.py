@@ -1,0 +1,9 @@
+"""A fast, crash-safe replacement for the TensorBoard writers of torch and tensorboardX."""
+
+from tallyboard import _native
+from tallyboard._histogram import Histogram, histc, histogram
+from tallyboard._native import TallyboardWarning
+from tallyboard.writer import SummaryWriter
+
+__all__ = ["Histogram", "SummaryWriter", "TallyboardWarning", "histc", "histogram"]
+__version__ = _native.VERSION

@@ -1,0 +1,93 @@
+"""The `bins` and `max_bins` arguments."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tallyboard import _arrays, _native, _tensors
+
+DEFAULT = _native.Bins.tensorflow()
+
+# numpy's rules whose number of bins to the range follows from the number of values alone.
+_BY_SIZE = {
+    "sqrt": np.sqrt,
+    "sturges": lambda size: np.log2(size) + 1.0,
+    "rice": lambda size: 2.0 * size ** (1.0 / 3),
+}
+_BY_VALUES = ("auto", "doane", "fd", "scott", "stone")
+
+
+def rule(bins: Any) -> _native.Bins | str:
+    """The native rule for `bins`, or the name of a numpy rule, which needs the values first."""
+    if isinstance(bins, _native.Bins):
+        return bins
+    if isinstance(bins, str):
+        if bins == "tensorflow":
+            return DEFAULT
+        if bins in _BY_SIZE or bins in _BY_VALUES:
+            return bins
+        names = ", ".join(["tensorflow", *_BY_SIZE, *_BY_VALUES])
+        raise ValueError(f"bins={bins!r} is not one of {names}")
+    if isinstance(bins, (list, tuple, range)) or getattr(bins, "ndim", 0):
+        return _explicit(bins)
+    return _native.Bins.equal(count(bins))
+
+
+def count(bins: Any) -> int:
+    """A checked number of bins."""
+    try:
+        number = operator.index(bins)
+    except TypeError:
+        raise TypeError(f"bins must be a count, a rule's name or edges, not {bins!r}") from None
+    if not 1 <= number <= _native.MAX_BINS:
+        raise ValueError(f"the number of bins must be from 1 to {_native.MAX_BINS}, not {number}")
+    return number
+
+
+def _explicit(bins: Any) -> _native.Bins:
+    if len(bins) < 2:
+        raise IndexError(f"bins must have at least two edges, not {len(bins)}")
+    count(len(bins) - 1)
+    edges = np.asarray(_arrays.to_numpy(bins) if _tensors.is_tensor(bins) else bins, np.float64)
+    if edges.ndim != 1:
+        raise ValueError(f"bin edges must be one-dimensional, not of shape {edges.shape}")
+    return _native.Bins.edges(edges.tobytes())
+
+
+def estimated(name: str, values: Any, size: int, low: float, high: float) -> _native.Bins:
+    """The equal bins of numpy's rule `name` for `size` finite values from `low` to `high`."""
+    if low == high:
+        return _native.Bins.equal(1)
+    # The widths are computed in numpy's order of operations, so that they round alike.
+    if name in _BY_SIZE:
+        width = (high - low) / _BY_SIZE[name](size)
+    elif name == "fd":  # Not left to numpy, which would allocate billions of edges for an outlier.
+        upper, lower = np.percentile(_finite(values), [75, 25], overwrite_input=True)
+        width = 2.0 * (upper - lower) * size ** (-1.0 / 3.0)
+    else:
+        return _native.Bins.equal(count(len(np.histogram_bin_edges(_finite(values), name)) - 1))
+    return _native.Bins.equal(count(math.ceil((high - low) / width)) if width else 1)
+
+
+def _finite(values: Any) -> NDArray[np.float64]:
+    """A float64 copy of the finite ones among `prepared` values."""
+    if isinstance(values, list):
+        return np.concatenate([_finite(item) for item in values])
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.compressed()
+    flat = _arrays.to_numpy(values).real.astype(np.float64).ravel(order="K")
+    finite = np.isfinite(flat)
+    return flat if finite.all() else flat[finite]
+
+
+def coarsened(histogram: _native.Histogram, max_bins: Any) -> _native.Histogram:
+    """The histogram with neighbouring buckets joined as `max_bins` asks."""
+    if max_bins is None or max_bins >= _native.MAX_BINS:
+        return histogram
+    if max_bins <= 0:
+        kind = ValueError if max_bins else ZeroDivisionError
+        raise kind(f"max_bins must be positive, not {max_bins}")
+    return histogram.coarsened(operator.index(max_bins))
