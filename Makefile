@@ -34,7 +34,7 @@ format: .venv/has-test
 	$(BIN)/ruff format
 
 bench: build .venv/has-test
-	$(BENCH) -m pytest benches
+	$(BENCH) -m pytest benches --quiet --benchmark-columns=median,iqr,min,rounds $(ARGS)
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

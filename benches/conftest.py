@@ -1,0 +1,66 @@
+"""Turns pytest-benchmark's timings into a table of ratios."""
+
+from collections import defaultdict
+
+import pytest
+
+from harness.writers import OURS, machine
+
+# For each race, the median seconds of each contender.
+_seconds = defaultdict(dict)
+_rows = {}
+_notes = []
+
+
+@pytest.fixture
+def measure(benchmark):
+    """Times `work`, which makes `calls` calls, as one contender of a race."""
+
+    def measure(race, contender, work, calls=1, setup=None):
+        benchmark.group = race
+        ours = contender.startswith(OURS)
+        benchmark.pedantic(work, setup=setup, rounds=31 if ours else 7, warmup_rounds=1)
+        _seconds[race][contender] = benchmark.stats["median"] / calls
+
+    return measure
+
+
+@pytest.fixture
+def row():
+    """Asks for a row that sets one of our contenders beside its race's fastest peer."""
+
+    def row(race, contender, target):
+        _rows[race, contender] = target
+
+    return row
+
+
+@pytest.fixture
+def note():
+    """Adds a line below the table. A function is given all timings and returns lines."""
+    return _notes.append
+
+
+def duration(seconds):
+    unit, scale = ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter):
+    write = terminalreporter.line
+    terminalreporter.section("ratios of medians")
+    write(machine() + "\n")
+    write("| Work | tallyboard | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
+    for (race, contender), target in _rows.items():
+        peers = {name: s for name, s in _seconds[race].items() if not name.startswith(OURS)}
+        if not peers:
+            continue
+        peer, ours = min(peers, key=peers.get), _seconds[race][contender]
+        ratio = peers[peer] / ours
+        goal = "" if target is None else f"{target}x{'' if ratio >= target else ', missed'}"
+        work = race + contender.removeprefix(OURS)
+        theirs = f"{duration(peers[peer])} ({peer})"
+        write(f"| {work} | {duration(ours)} | {theirs} | {ratio:.1f}x | {goal} |")
+    for note in _notes:
+        write("\n".join(["", *note(_seconds)]) if callable(note) else note)

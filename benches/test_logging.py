@@ -1,0 +1,198 @@
+"""Histograms and scalars beside the peers, from the Python call through flush."""
+
+import os
+import threading
+from contextlib import contextmanager, nullcontext
+
+import fast_histogram
+import pytest
+import torch
+
+import tallyboard
+from tallyboard import _native
+
+from harness import data
+from harness.writers import OURS, WRITERS, flush, open_writer, settings
+
+# A queue's length is nothing to a call that takes a fifth of a second.
+PLAIN_PEERS = ["torch", "tensorboardX"]
+
+
+@pytest.fixture
+def race(measure, row):
+    """Times `calls` of `log(writer, step)` and one flush. `variant` names a way of ours."""
+
+    def race(name, contender, log, target, calls=1, variant="", around=lambda _: nullcontext()):
+        with open_writer(contender) as writer:
+
+            def work():
+                with around(writer):
+                    for step in range(calls):
+                        log(writer, step)
+                flush(writer)
+
+            measure(name, contender + variant, work, calls)
+        if contender == OURS:
+            row(name, contender + variant, target)
+
+    return race
+
+
+def histogram_of(values):
+    return lambda writer, step: writer.add_histogram("weights", values, step)
+
+
+@pytest.mark.parametrize("contender", [OURS, *PLAIN_PEERS])
+def test_large(race, contender):
+    race("16M float32", contender, histogram_of(data.normal()), 50)
+
+
+@pytest.mark.parametrize("kernel", _native.kernels())
+def test_large_on_one_thread(race, kernel):
+    target, variant = 7 if kernel == "portable" else 15, f", one thread, {kernel}"
+    with settings(kernel, threads=1):
+        race("16M float32", OURS, histogram_of(data.normal()), target, variant=variant)
+
+
+@pytest.mark.parametrize("contender", [OURS, *PLAIN_PEERS])
+def test_after_relu(race, contender):
+    race("16M float32 after ReLU", contender, histogram_of(data.normal().relu()), 35)
+
+
+@pytest.mark.parametrize("contender", [OURS, "torch"])
+def test_bfloat16(race, contender):
+    race("16M bfloat16", contender, histogram_of(data.normal(dtype=torch.bfloat16)), 60)
+
+
+@pytest.mark.parametrize("contender", WRITERS)
+def test_small(race, contender):
+    race("768 values", contender, histogram_of(data.normal(768)), 20, calls=200)
+
+
+@pytest.mark.parametrize("contender", [OURS, *PLAIN_PEERS])
+def test_histc_and_writing(race, contender):
+    values = data.normal()
+
+    def ours(writer, step):
+        writer.add_histogram("weights", tallyboard.histc(values, 1000), step)
+
+    def recipe(writer, step):
+        low, high = (bound.item() for bound in values.aminmax())
+        counts = torch.histc(values, 1000, low, high).tolist()
+        limits = torch.linspace(low, high, 1001)[1:].tolist()
+        sums = values.sum().item(), values.dot(values).item()
+        writer.add_histogram_raw("weights", low, high, len(values), *sums, limits, counts, step)
+
+    race("16M float32, histc and writing", contender, ours if contender == OURS else recipe, 18)
+
+
+@pytest.mark.parametrize("contender", [OURS, "fast-histogram", "torch.histc"])
+def test_histc_alone_on_one_thread(measure, row, contender):
+    name, values, threads = (
+        "16M float32, histc alone, one thread",
+        data.normal(),
+        torch.get_num_threads(),
+    )
+    work = {
+        OURS: lambda: tallyboard.histc(values, 1000, -6, 6),
+        "fast-histogram": lambda: fast_histogram.histogram1d(values.numpy(), 1000, (-6, 6)),
+        "torch.histc": lambda: torch.histc(values, 1000, -6, 6),
+    }
+    torch.set_num_threads(1)
+    with settings(threads=1):
+        measure(name, contender, work[contender])
+    torch.set_num_threads(threads)
+    if contender == OURS:
+        row(name, OURS, 3)
+
+
+REAL = pytest.mark.skipif("REAL_WEIGHTS" not in os.environ, reason="downloads 550 MB")
+
+
+@pytest.mark.parametrize("contender", [OURS, "add_histograms", *PLAIN_PEERS])
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("GPT-2-shaped model", data.gpt2_shaped),
+        pytest.param("GPT-2's real weights", data.gpt2_weights, marks=REAL),
+    ],
+)
+def test_whole_model(race, name, load, contender):
+    model = load()
+
+    def loop(writer, step):
+        for tag, values in model.items():
+            writer.add_histogram(tag, values, step)
+
+    def at_once(writer, step):
+        writer.add_histograms(model, step)
+
+    if contender == "add_histograms":
+        race(name, OURS, at_once, 40, variant=", add_histograms")
+    else:
+        race(name, contender, loop, 40)
+
+
+def log_scalar(writer, step):
+    writer.add_scalar("train/loss", 0.25, step)
+
+
+@pytest.mark.parametrize("contender", WRITERS)
+def test_scalar(race, contender):
+    race("add_scalar", contender, log_scalar, 25, calls=5000)
+
+
+def test_scalar_in_a_batch(race):
+    batch = tallyboard.SummaryWriter.batch
+    race("add_scalar", OURS, log_scalar, 80, calls=5000, variant=" in batch()", around=batch)
+
+
+@contextmanager
+def busy_thread():
+    running = True
+
+    def spin():
+        while running:
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        running = False
+        thread.join()
+
+
+@pytest.mark.parametrize("contender", [OURS, *PLAIN_PEERS])
+@pytest.mark.parametrize(
+    ("name", "size", "calls"), [("16M float32", data.LARGE, 1), ("768 values", 768, 20)]
+)
+def test_histogram_beside_a_busy_thread(race, contender, name, size, calls):
+    log = histogram_of(data.normal(size))
+    with busy_thread():
+        race(f"{name}, busy Python thread", contender, log, None, calls)
+
+
+@pytest.mark.parametrize("contender", WRITERS)
+def test_scalar_beside_a_busy_thread(race, contender):
+    with busy_thread():
+        race("add_scalar, busy Python thread", contender, log_scalar, None, calls=100)
+
+
+@pytest.mark.parametrize("contender", [OURS, *PLAIN_PEERS])
+def test_histogram_right_after_a_torch_operation(measure, row, contender):
+    """torch's workers spin for a while after each operation, on the cores that we need."""
+    name, values, matrix = "16M float32, right after a matmul", data.normal(), torch.ones(512, 512)
+    with open_writer(contender) as writer:
+
+        def work():
+            writer.add_histogram("weights", values)
+            flush(writer)
+
+        def multiply():
+            matrix @ matrix
+
+        measure(name, contender, work, setup=multiply)
+    if contender == OURS:
+        row(name, OURS, None)
