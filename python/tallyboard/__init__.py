@@ -3,7 +3,7 @@
 from tallyboard import _native
 from tallyboard._histogram import Histogram, histc, histogram
 from tallyboard._native import TallyboardWarning
-from tallyboard.writer import SummaryWriter
+from tallyboard.writer import FileWriter, SummaryWriter
 
-__all__ = ["Histogram", "SummaryWriter", "TallyboardWarning", "histc", "histogram"]
+__all__ = ["FileWriter", "Histogram", "SummaryWriter", "TallyboardWarning", "histc", "histogram"]
 __version__ = _native.VERSION

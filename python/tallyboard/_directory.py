@@ -47,6 +47,9 @@ class Directory:
             if os.path.exists(partial):
                 os.remove(partial)
 
+    def open(self) -> None:
+        """Called before a log here is first written to, and again after each `close`."""
+
     def flush(self) -> None:
         """Called after the logs in and below this directory were flushed. Local files are done."""
 
@@ -54,6 +57,6 @@ class Directory:
         """Called after they were closed. They may be written to again."""
 
 
-def open_directory(name: str, *, write_to_disk: bool = True) -> Directory:
+def open_directory(name: str, *, flush_secs: float, write_to_disk: bool = True) -> Directory:
     """The directory for a writer's `log_dir`."""
     return Directory(name, str(Path(name).absolute()) if write_to_disk else None)

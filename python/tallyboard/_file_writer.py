@@ -1,14 +1,28 @@
-"""The object that frameworks find at `writer.file_writer`."""
+"""The object that frameworks find at `writer.file_writer`, which takes protobuf messages."""
 
-from typing import Self
+import os
+from typing import Any, Self
 
+from tallyboard._directory import open_directory
 from tallyboard._event_writer import EventWriter
 
 
 class FileWriter:
-    """Writes events to one directory."""
+    """Writes protobuf events to one directory. Messages may be tensorboard's or tensorboardX's.
 
-    event_writer: EventWriter
+    The arguments are those of `SummaryWriter`.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        filename_suffix: str = "",
+    ) -> None:
+        directory = open_directory(str(log_dir), flush_secs=flush_secs)
+        self.event_writer = EventWriter(directory, filename_suffix)
+        self.reopen()
 
     @classmethod
     def _over(cls, event_writer: EventWriter) -> Self:
@@ -20,6 +34,36 @@ class FileWriter:
         """The directory that is written to."""
         return self.event_writer.get_logdir()
 
+    def add_event(self, event: Any, step: Any = None, walltime: float | None = None) -> None:
+        """Sets the Event's time, and its step if one is given, and logs it."""
+        whole_step, event.wall_time = self.event_writer.log.check_moment(step, walltime)
+        if step is not None:
+            event.step = whole_step
+        self.event_writer.add_event(event)
+
+    def add_summary(
+        self, summary: Any, global_step: Any = None, walltime: float | None = None
+    ) -> None:
+        """Logs a Summary."""
+        kind = getattr(getattr(summary, "DESCRIPTOR", None), "name", "Summary")
+        if kind != "Summary" or not hasattr(summary, "SerializeToString"):
+            raise TypeError(f"a Summary is expected, not {type(summary).__name__}")
+        event = _event()
+        event.summary.SetInParent()
+        event.summary.MergeFromString(summary.SerializeToString())
+        self.add_event(event, global_step, walltime)
+
+    def add_graph(self, graph_profile: Any, walltime: float | None = None) -> None:
+        """Logs a pair of GraphDef and RunMetadata."""
+        graph, metadata = (message.SerializeToString() for message in graph_profile[:2])
+        self.add_event(_event(graph_def=graph), None, walltime)
+        tagged = {"tag": "step1", "run_metadata": metadata}
+        self.add_event(_event(tagged_run_metadata=tagged), None, walltime)
+
+    def add_onnx_graph(self, graph: Any, walltime: float | None = None) -> None:
+        """Logs a GraphDef."""
+        self.add_event(_event(graph_def=graph.SerializeToString()), None, walltime)
+
     def flush(self) -> None:
         """Writes what a batch holds back; everything else is already with the OS."""
         self.event_writer.flush()
@@ -27,3 +71,13 @@ class FileWriter:
     def close(self) -> None:
         """Finishes the current file. A later event starts a new one."""
         self.event_writer.close()
+
+    def reopen(self) -> None:
+        """Starts a new file after `close`; does nothing before."""
+        self.event_writer.active_log().open()
+
+
+def _event(**fields: Any) -> Any:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return Event(**fields)

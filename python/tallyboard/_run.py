@@ -52,7 +52,7 @@ class Run:
         with ExitStack() as closing:
             closing.callback(self.directory.close)
             for writer in self._writers.copy().values():
-                closing.callback(writer.event_writer.log.close)
+                closing.callback(writer.event_writer.finish_file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy that purged again would erase what the original has logged since.

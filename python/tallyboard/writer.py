@@ -17,7 +17,7 @@ from tallyboard._problems import INPUT_ERRORS, naming, tagged
 from tallyboard._run import Run
 from tallyboard._summaries import histogram, scalar, text
 
-__all__ = ["SummaryWriter"]
+__all__ = ["FileWriter", "SummaryWriter"]
 
 
 class SummaryWriter:
@@ -53,12 +53,14 @@ class SummaryWriter:
         self.max_queue = max_queue
         self.flush_secs = flush_secs
         self.filename_suffix = filename_suffix
-        directory = open_directory(str(self.log_dir), write_to_disk=write_to_disk)
+        directory = open_directory(
+            str(self.log_dir), flush_secs=flush_secs, write_to_disk=write_to_disk
+        )
         self._run = Run(directory, filename_suffix, purge_step)
         self.purge_step: int | None = None  # As in torch, which clears it once it is written.
         self.file_writer: FileWriter | None = None
         self.all_writers: dict[str, FileWriter] | None = None
-        self._get_file_writer().event_writer.log.open()
+        self._get_file_writer().event_writer.active_log().open()
 
     @cached_property
     def default_bins(self) -> list[float]:
@@ -100,7 +102,7 @@ class SummaryWriter:
                 scalar_value = scalar.number(tag, scalar_value, self._run.warner)
                 if scalar_value is None:
                     return
-            log = self._get_file_writer().event_writer.log
+            log = self._get_file_writer().event_writer.active_log()
             if new_style:
                 log.tensor_scalar(tag, scalar_value, bool(double_precision), global_step, walltime)
             else:
@@ -127,7 +129,7 @@ class SummaryWriter:
         self._get_file_writer()
         for series, number in points:
             if number is not None:
-                series.event_writer.log.scalar(main_tag, number, step, moment)
+                series.event_writer.active_log().scalar(main_tag, number, step, moment)
                 if (all_writers := self.all_writers) is not None:
                     all_writers[series.get_logdir()] = series
 
@@ -146,7 +148,7 @@ class SummaryWriter:
         left out, with a warning.
         """
         try:
-            log, bins = self._get_file_writer().event_writer.log, self._resolve_bins(bins)
+            log, bins = self._get_file_writer().event_writer.active_log(), self._resolve_bins(bins)
             histogram.write(
                 log, self._run.warner, tag, values, bins, max_bins, global_step, walltime
             )
@@ -185,7 +187,10 @@ class SummaryWriter:
     ) -> None:
         """Logs a histogram that is already reduced, as given. Limits are right edges."""
         with naming(tag):
-            log, stats = self._get_file_writer().event_writer.log, (min, max, num, sum, sum_squares)
+            log, stats = (
+                self._get_file_writer().event_writer.active_log(),
+                (min, max, num, sum, sum_squares),
+            )
             histogram.write_raw(
                 log, tag, stats, bucket_limits, bucket_counts, global_step, walltime
             )
@@ -195,7 +200,7 @@ class SummaryWriter:
     ) -> None:
         """Logs text, which TensorBoard shows as Markdown."""
         with naming(tag):
-            log = self._get_file_writer().event_writer.log
+            log = self._get_file_writer().event_writer.active_log()
             text.write(log, tag, text_string, global_step, walltime)
 
     def batch(self) -> AbstractContextManager[None]:

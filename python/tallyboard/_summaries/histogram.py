@@ -44,7 +44,7 @@ def write_all(
     time: object,
 ) -> None:
     """`write` for each entry, in few appends. One bad entry and none is written."""
-    log, rule = events.log, _bins.rule(bins)
+    log, rule = events.active_log(), _bins.rule(bins)
     step, time = log.check_moment(step, time)
     jobs = {tag: (v, rule) for tag, v in mapping.items() if not isinstance(v, Histogram)}
     results = _reduce.histograms(jobs)
