@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tallyboard import _bins, _native, _reduce
+from tallyboard import _bins, _native, _on_device, _reduce
 
 
 class Histogram:
@@ -137,14 +137,20 @@ class Histogram:
         self._trimmed = state["trimmed"]
 
 
-def histogram(values: Any, bins: Any = "tensorflow", *, max_bins: int | None = None) -> Histogram:
+def histogram(
+    values: Any, bins: Any = "tensorflow", *, max_bins: int | None = None, on_device: bool = False
+) -> Histogram:
     """The histogram that `add_histogram` would write for `values`.
 
     `bins` is "tensorflow" for TensorBoard's default edges, a number of equal bins over the range
     of the values, the name of one of numpy's rules, or a sequence of edges. With `max_bins`, each
     `buckets // max_bins` neighbouring buckets are joined.
+
+    With `on_device`, torch reduces a tensor where it lives, and only counts and sums are copied
+    to the host. numpy's rules are not available then.
     """
-    core = _reduce.require_values(_reduce.histogram(values, _bins.rule(bins)))
+    reduce = _on_device.histogram if on_device else _reduce.histogram
+    core = _reduce.require_values(reduce(values, _bins.rule(bins)))
     return Histogram._of(_bins.coarsened(core, max_bins))
 
 

@@ -1,15 +1,20 @@
 """Values of any kind to native histograms: in one call where they can be borrowed, or in pieces."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tallyboard import _arrays, _bins, _native
+from tallyboard import _arrays, _bins, _native, _tensors
 from tallyboard._problems import INPUT_ERRORS
 
 Key = TypeVar("Key")
+
+# For when only the statistics matter: one pass, and no counters to speak of.
+STATISTICS = _native.Bins.histc(1, 0, 1)
 
 
 def histogram(values: object, rule: _native.Bins | str) -> _native.Histogram:
@@ -50,6 +55,24 @@ def require_values(histogram: _native.Histogram) -> _native.Histogram:
     if not (finite or nan_count or inf_count):
         raise ValueError("the input has no element")
     return histogram
+
+
+def is_single(values: object) -> bool:
+    """Whether a tensor's real parts are binned as float32 by the histc rule."""
+    if not _tensors.is_tensor(values):
+        return False
+    dtype = values.dtype.to_real()
+    return dtype.itemsize <= (4 if dtype.is_floating_point else 2)
+
+
+def empty(rule: _native.Bins, *, single: bool) -> _native.Histogram:
+    """The edges that `rule` gives to values that are `single` or not, with nothing counted."""
+    return histogram(np.empty(0, np.float32 if single else np.float64), rule)
+
+
+def with_stats(histogram: _native.Histogram, stats: _native._Stats) -> _native.Histogram:
+    """The same buckets with other statistics."""
+    return _native.Histogram(histogram.edges, histogram.counts, stats)
 
 
 def _of_pieces(values: Any, rule: _native.Bins) -> _native.Histogram:

@@ -1,0 +1,278 @@
+"""The Monitor: decides what is due, and puts it in the storage of the right run."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from tallyboard._problems import OnceWarner
+from tallyboard._reducer import Reducer
+from tallyboard.training import _metrics, _resources, _runs
+from tallyboard.training._divergence import Divergence
+from tallyboard.training._findings import Findings
+from tallyboard.training._records import Writer
+from tallyboard.training._schedule import Interval
+from tallyboard.training._storage import EventStorage
+from tallyboard.writer import SummaryWriter
+
+if TYPE_CHECKING:
+    from tallyboard.training._watcher import Watcher
+
+_SUMMARIES = frozenset(
+    {"metrics", "learning_rates", "batch_size", "speed", "memory"}
+    | {"weight_statistics", "gradient_norms", "update_ratios"}
+)
+_DISTRIBUTIONS = frozenset({"weights", "gradients", "activations"})
+
+
+class Monitor:
+    """Logs a training loop to the runs `train` and `validation` below `log_dir`.
+
+    Intervals are in steps, and None means never. The first step is always due.
+
+    Args:
+        log_dir: A directory or URL, as for `SummaryWriter`.
+        model: A torch module, wrapped or not.
+        optimizer: Its optimizer. With it, gradients are read at its step.
+        summary_interval: For "metrics", "learning_rates", "batch_size", "speed", "memory",
+            "weight_statistics", "gradient_norms" and "update_ratios".
+        distribution_interval: For histograms of "weights", "gradients" and "activations".
+        image_interval: For samples of the images that the model is given.
+        skip: Those of the quoted names above that are not to be logged.
+        bins: A number of equal bins over each tensor's range, "tensorflow", or edges.
+        on_device: As for `tallyboard.histogram`.
+        on_divergence: For a NaN or infinity, "warn" once or "raise" FloatingPointError.
+        on_file_finished: Called with the path of each event file once it is complete: every
+            `file_interval`, and at the end of each evaluation, epoch and run.
+        file_interval: See `on_file_finished`.
+        all_ranks: Whether each rank writes, to `rank<N>/` below `log_dir`, or only rank zero.
+        extra_writers: Given "train" or "validation", returns further writers for that run.
+        **writer_options: For each `SummaryWriter`, such as `purge_step` or `flush_secs`.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        model: Any = None,
+        optimizer: Any = None,
+        *,
+        summary_interval: int | None = 100,
+        distribution_interval: int | None = None,
+        image_interval: int | None = None,
+        skip: Collection[str] = (),
+        bins: Any = 128,
+        on_device: bool = False,
+        on_divergence: Literal["warn", "raise"] = "warn",
+        on_file_finished: Callable[[str], object] | None = None,
+        file_interval: int | None = None,
+        all_ranks: bool = False,
+        extra_writers: Callable[[str], Iterable[Writer]] | None = None,
+        **writer_options: Any,
+    ) -> None:
+        self._skipped = _checked_switches(skip)
+        self._intervals = {
+            Interval("summary_interval", summary_interval): _SUMMARIES - self._skipped,
+            Interval("distribution_interval", distribution_interval): _DISTRIBUTIONS
+            - self._skipped,
+            Interval("image_interval", image_interval): frozenset({"images"}),
+        }
+        self._file_interval = Interval("file_interval", file_interval)
+        self._divergence = Divergence(on_divergence)
+        self._warner = OnceWarner()
+        is_count = hasattr(bins, "__index__") and not getattr(bins, "ndim", 0)
+        reducer = Reducer.fitted(bins, on_device) if is_count else Reducer.of(bins, on_device)
+        # The real writers come with the first record, which is late to learn of a misspelling.
+        SummaryWriter(**{**writer_options, "log_dir": "unused", "write_to_disk": False}).close()
+
+        rank = _runs.rank()
+        writes = all_ranks or rank == 0
+        self._watcher: Watcher | None = None
+        if model is not None or optimizer is not None:
+            from tallyboard.training import _watcher
+
+            self._watcher = _watcher.Watcher(model, optimizer, reducer, writes, self._warner)
+
+        root = (str(log_dir).rstrip("/") if str(log_dir) else ".") + (f"/rank{rank}" * all_ranks)
+
+        def open_run(name: str) -> tuple[_runs.RunWriter, EventStorage]:
+            directory = f"{root}/{name}" if writes else None
+            files = _runs.RunWriter(directory, on_file_finished, writer_options)
+            extra = extra_writers(name) if extra_writers and writes else ()
+            return files, EventStorage(writers=[files, *extra])
+
+        self._train_files, self._train = open_run("train")
+        self._validation_files, self._validation = open_run("validation")
+        self._evaluation: _metrics.Evaluation | None = None
+        self._speedometer = _resources.Speedometer()
+        self._step: int | None = None
+        self._stride = 1
+        self._closed = False
+        self._prepare_for(0)
+
+    def on_batch_end(
+        self,
+        step: int,
+        metrics: Mapping[str, Any],
+        train: bool = True,
+        *,
+        batch_size: int | None = None,
+    ) -> None:
+        """Reports a batch. `step` is the training step, during validation too.
+
+        Consecutive validation batches are one evaluation, whose means are written when it ends.
+        `batch_size` weights those means; in training it replaces the size of the model's input.
+        """
+        step = operator.index(step)
+        if batch_size is not None and (batch_size := operator.index(batch_size)) < 0:
+            raise ValueError(f"batch_size must not be negative, not {batch_size}")
+        if not train:
+            self._on_validation_batch(step, metrics, batch_size)
+            return
+        previous, self._step = self._step, step
+        self._speedometer.count(step != previous, batch_size)
+        if previous is not None and step > previous:
+            self._stride = step - previous
+        elif previous is not None and step < previous:  # Rolled back to a checkpoint.
+            for interval in (*self._intervals, self._file_interval):
+                interval.restart()
+            self._idle_until = -math.inf
+        if (
+            step + self._stride < self._idle_until
+            and not self._train._pending
+            and not (self._divergence.watching and _metrics.any_not_finite(metrics))
+        ):
+            self._train._iter = step + self._stride
+        else:
+            self._on_busy_batch(step, metrics, batch_size)
+
+    def on_epoch_end(self, epoch: int, metrics: Mapping[str, Any] | None = None) -> None:
+        """Ends any evaluation, and logs `metrics` as `epoch/<name>` with the epoch as the step."""
+        self._require_open()
+        epoch, upcoming = operator.index(epoch), self._train.iter
+        values = _metrics.numbers(metrics or {}, self._warner, prefix="epoch/")
+        self._train.write()
+        if "metrics" not in self._skipped:
+            self._train.iter = epoch
+            self._train._put(values)
+            self._train.iter = upcoming
+            self._train.write()
+        self._end_evaluation()
+        self._train_files.hand_over()
+        self._speedometer.restart()
+        self._divergence.note_metrics(values)
+        self._divergence.report(self._step or 0)
+
+    def close(self) -> None:
+        """Removes the hooks, ends any evaluation, and finishes the files."""
+        self._closed, self._idle_until = True, -math.inf
+        with ExitStack() as closing:
+            closing.callback(self._validation.close)
+            closing.callback(self._train.close)
+            closing.callback(self._write_evaluation)
+            if self._watcher is not None:
+                self._watcher.close()
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        self._train.__enter__()
+        return self
+
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        try:
+            self.close()
+        finally:
+            self._train.__exit__(exc_type, exc_val, exc_tb)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the Monitor is closed")
+
+    def _on_busy_batch(self, step: int, metrics: Mapping[str, Any], batch_size: int | None) -> None:
+        self._require_open()
+        self._train._move_to(step)
+        due = [names for interval, names in self._intervals.items() if interval.take(step)]
+        # The first step only starts the interval: its file would hold next to nothing.
+        file_started = self._file_interval.next > -math.inf
+        file_due = self._file_interval.take(step) and file_started
+        try:
+            self._train._put(self._collect(frozenset().union(*due), metrics, batch_size))
+            self._train.write()
+            self._end_evaluation()
+            if file_due:
+                self._train_files.hand_over()
+        finally:
+            self._prepare_for(step + self._stride)
+        self._divergence.report(step)
+
+    def _collect(
+        self, wanted: frozenset[str], metrics: Mapping[str, Any], batch_size: int | None
+    ) -> dict[str, Any]:
+        """The values of a step, found from cause to effect so that divergence names the cause."""
+        findings = Findings(self._divergence, self._warner)
+        if self._watcher is not None:
+            samples = self._watcher.read_forward(wanted, findings)
+            batch_size = samples if batch_size is None else batch_size
+        values = {}
+        if wanted or _metrics.any_not_finite(metrics):
+            values = _metrics.numbers(metrics, self._warner)
+            self._divergence.note_metrics(values)
+        if self._watcher is not None:
+            self._watcher.read_parameters(wanted, findings)
+        if "batch_size" in wanted and batch_size is not None:
+            findings.values["batch_size"] = float(batch_size)
+        if "speed" in wanted:
+            findings.values.update(self._speedometer.take(batch_size))
+        if "memory" in wanted:
+            findings.values.update(_resources.memory())
+        return findings.values | values if "metrics" in wanted else findings.values
+
+    def _prepare_for(self, step: int) -> None:
+        """Arms the probes for the step that is expected next, and works out how long to idle."""
+        expected = [names for interval, names in self._intervals.items() if interval.next <= step]
+        self._idle_until = min(each.next for each in (*self._intervals, self._file_interval))
+        if self._watcher is not None:
+            self._watcher.arm(frozenset().union(*expected))
+            if expected or self._watcher.owed:
+                self._idle_until = -math.inf
+        self._train.iter = step
+        self._speedometer.restart()
+
+    def _on_validation_batch(
+        self, step: int, metrics: Mapping[str, Any], batch_size: int | None
+    ) -> None:
+        self._require_open()
+        if self._evaluation is None:
+            # A loop that passes the validation batch's index still overlays on the training step.
+            self._evaluation = _metrics.Evaluation(max(step, self._step or step))
+            self._idle_until = -math.inf
+        if self._watcher is not None:
+            self._watcher.forget_forward()
+        values = _metrics.numbers(metrics, self._warner)
+        self._evaluation.add(values, 1 if batch_size is None else batch_size)
+        self._validation.iter = self._evaluation.step
+        self._speedometer.restart()
+        self._divergence.note_metrics({f"validation/{name}": v for name, v in values.items()})
+        self._divergence.report(self._evaluation.step)
+
+    def _write_evaluation(self) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        if evaluation is not None and "metrics" not in self._skipped:
+            self._validation._put(evaluation.means())
+            self._validation.write()
+
+    def _end_evaluation(self) -> None:
+        if self._evaluation is not None:
+            self._write_evaluation()
+            self._train_files.hand_over()
+            self._validation_files.hand_over()
+
+
+def _checked_switches(skip: Collection[str]) -> frozenset[str]:
+    names, known = frozenset([skip] if isinstance(skip, str) else skip), _SUMMARIES | _DISTRIBUTIONS
+    if unknown := names - known:
+        raise ValueError(f"skip has {sorted(unknown)}, which is not among {sorted(known)}")
+    return names

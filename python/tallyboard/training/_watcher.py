@@ -1,0 +1,118 @@
+"""The part of a Monitor that needs torch: arms the probes for what is wanted, and reads them."""
+
+from typing import Any
+
+from torch import nn
+
+from tallyboard._problems import OnceWarner
+from tallyboard._reducer import Reducer
+from tallyboard.training._findings import Cores, Findings
+from tallyboard.training._forward import ActivationProbe, InputProbe
+from tallyboard.training._parameters import OptimizerProbe, Parameters, Update
+
+Wanted = frozenset[str]
+
+_FROM_UPDATE = frozenset({"learning_rates", "gradients", "gradient_norms", "update_ratios"})
+_FROM_WEIGHTS = frozenset({"weights", "weight_statistics", "update_ratios"})
+_FROM_INPUTS = frozenset({"batch_size", "speed", "images"})
+
+
+class Watcher:
+    """Watches a model and its optimizer. Hooks exist only while a step is expected to be due."""
+
+    def __init__(
+        self, model: Any, optimizer: Any, reducer: Reducer, writes: bool, warner: OnceWarner
+    ) -> None:
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"a torch module is expected as the model, not {type(model).__name__}")
+        self._reducer, self._warner = reducer, warner
+        self._parameters = Parameters(model, writes)
+        self._optimizer = None if optimizer is None else OptimizerProbe(optimizer, self._parameters)
+        self._inputs: InputProbe | None = None
+        self._activations: ActivationProbe | None = None
+        if model is not None and writes:
+            self._inputs, self._activations = InputProbe(model), ActivationProbe(model, reducer)
+        self._armed_for: Wanted = frozenset()
+        # What was due while the optimizer did not step, as in accumulation or after an overflow.
+        self.owed: Wanted = frozenset()
+
+    def arm(self, expected: Wanted) -> None:
+        """Prepares for a batch at whose end `expected` will probably be wanted."""
+        wanted = self._armed_for = expected | self.owed
+        if self._inputs is not None:
+            self._inputs.arm(bool(wanted & _FROM_INPUTS), "images" in wanted)
+        if self._activations is not None:
+            self._activations.arm("activations" in wanted)
+        if self._optimizer is not None:
+            changes = self._reducer.statistics_only() if "update_ratios" in wanted else None
+            self._optimizer.arm(bool(wanted & _FROM_UPDATE), self._for_gradients(wanted), changes)
+
+    def close(self) -> None:
+        """Removes every hook."""
+        self.owed = frozenset()
+        self.arm(frozenset())
+
+    def forget_forward(self) -> None:
+        """Drops what was seen of a forward pass that turns out to have been validation."""
+        for probe in (self._inputs, self._activations):
+            if probe is not None:
+                probe.take()
+
+    def read_forward(self, wanted: Wanted, findings: Findings) -> int | None:
+        """Adds the activations and images. Returns the number of samples, if it was seen."""
+        if self._inputs is None or self._activations is None:
+            return None
+        (samples, images), activations = self._inputs.take(), self._activations.take()
+        if "activations" in wanted:
+            findings.add_histograms("activations", findings.usable("activations", activations))
+        if "images" in wanted and images is not None:
+            findings.values["inputs"] = images
+        elif "images" in wanted & self._armed_for:
+            message = "the model was not seen to take a first tensor of shape (N, 1 or 3, H, W)"
+            self._warner.warn("inputs", "skipped", f"no images are logged: {message}")
+        return samples
+
+    def read_parameters(self, wanted: Wanted, findings: Findings) -> None:
+        """Adds what concerns the gradients, the weights and the optimizer."""
+        update, wanted = self._take_update(wanted)
+        gradients = findings.usable("gradients", update.gradients) if wanted else {}
+        weights: Cores = {}
+        if wanted & _FROM_WEIGHTS:
+            reducer = self._reducer if "weights" in wanted else self._reducer.statistics_only()
+            weights = findings.usable("weights", self._parameters.weights(reducer))
+        if "learning_rates" in wanted:
+            for group, rate in update.learning_rates.items():
+                findings.values[f"learning_rate/{group}"] = rate
+        if "gradients" in wanted:
+            findings.add_histograms("gradients", gradients)
+        if "gradient_norms" in wanted:
+            findings.add_gradient_norms(update.gradients)
+        if "weights" in wanted:
+            findings.add_histograms("weights", weights)
+        if "weight_statistics" in wanted:
+            findings.add_weight_statistics(weights)
+        if "update_ratios" in wanted:
+            findings.add_update_ratios(update.changes, weights)
+
+    def _take_update(self, wanted: Wanted) -> tuple[Update, Wanted]:
+        """The optimizer's step, and what can be logged now. The rest waits for its next step."""
+        if self._optimizer is None:
+            return self._without_optimizer(wanted), wanted - {"update_ratios"}
+        update, wanted = self._optimizer.take(), wanted | self.owed
+        self.owed = (wanted & _FROM_UPDATE) - (self._armed_for if update else frozenset())
+        return update or Update({}), wanted - self.owed
+
+    def _without_optimizer(self, wanted: Wanted) -> Update:
+        reducer = self._for_gradients(wanted)
+        if reducer is None:
+            return Update({})
+        gradients = self._parameters.gradients(reducer)
+        if not gradients and any(p.requires_grad for p in self._parameters.current().values()):
+            message = "there are none at on_batch_end; pass the optimizer to the Monitor"
+            self._warner.warn("gradients", "skipped", message)
+        return Update({}, gradients)
+
+    def _for_gradients(self, wanted: Wanted) -> Reducer | None:
+        if "gradients" in wanted:
+            return self._reducer
+        return self._reducer.statistics_only() if "gradient_norms" in wanted else None

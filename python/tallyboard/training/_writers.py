@@ -1,0 +1,85 @@
+"""The two writers that come with the storage."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tallyboard._histogram import Histogram
+from tallyboard.training._records import Record
+from tallyboard.writer import SummaryWriter
+
+_STATISTICS = ("min", "max", "num", "sum", "sum_squares", "nan_count", "inf_count")
+
+
+class TensorboardWriter:
+    """Writes records to event files. The arguments are those of `tallyboard.SummaryWriter`."""
+
+    def __init__(
+        self, log_dir: str | os.PathLike[str], flush_secs: float = 120, **kwargs: Any
+    ) -> None:
+        self._writer = SummaryWriter(log_dir, flush_secs=flush_secs, **kwargs)
+
+    def write(self, records: Sequence[Record]) -> None:
+        """Logs the records. In a local directory, TensorBoard can read them when this returns."""
+        writer = self._writer
+        with writer.batch():
+            for name, value, step, wall_time in records:
+                if isinstance(value, float):
+                    writer.add_scalar(name, value, step, wall_time)
+                elif isinstance(value, Histogram):
+                    writer.add_histogram(name, value, step, walltime=wall_time)
+                else:
+                    writer.add_image(name, value, step, wall_time)
+
+    def close(self) -> None:
+        """Finishes the event file. A later `write` starts a new one."""
+        self._writer.close()
+
+    def _open_file(self) -> str | None:
+        """The event file that `close` would finish, if there is one."""
+        file_writer = self._writer.file_writer
+        return None if file_writer is None else file_writer.event_writer._file_name
+
+
+class JsonWriter:
+    """Appends one JSON object for each record to a local file, with the fields of `Record`.
+
+    JSON has no NaN or infinity, so they become the strings "NaN", "Infinity" and "-Infinity",
+    which `float` reads back. A histogram's value has its attributes, an image's only its shape.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in str(path):
+            raise ValueError(f"JsonWriter appends to a local file, not to {path}")
+        self._path = Path(path).absolute()
+        self.write(())  # So that a bad path fails now.
+
+    def write(self, records: Sequence[Record]) -> None:
+        """Appends the records, which are with the OS when this returns."""
+        objects = ({**record._asdict(), "value": _plain(record.value)} for record in records)
+        lines = "".join(json.dumps(fields, allow_nan=False) + "\n" for fields in objects)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self._path, "a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                # A line that a crash or a full disk cut short must not spoil the next.
+                lines = lines if file.read(1) == b"\n" else "\n" + lines
+            file.write(lines.encode())
+
+    def close(self) -> None:
+        """Does nothing, since the file is open only during a `write`."""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (int, float)):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, Histogram):
+        return {
+            **{name: _plain(getattr(value, name)) for name in _STATISTICS},
+            "bucket_limits": list(map(_plain, value.bucket_limits)),
+            "bucket_counts": value.bucket_counts,
+        }
+    return {"shape": value.shape}
