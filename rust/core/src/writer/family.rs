@@ -14,6 +14,8 @@ use super::os::{PAGE_WORDS, SharedPage};
 
 /// A process that holds one turn for this long is taken to have been killed in mid-append.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// Set beside the newest file's id once nothing more may be appended to it.
+const RETIRED: u64 = 1 << 63;
 
 /// Two words of a shared page. Its first word counts those given out; they are never given out
 /// again, because another process may still use them.
@@ -41,7 +43,7 @@ impl Family {
     pub fn take_turn(&self) -> Turn<'_> {
         let words = &self.page.words()[self.first_word..];
         // The ticket is odd during a turn, and grows with each.
-        let (ticket, live) = (&words[0], &words[1]);
+        let (ticket, file) = (&words[0], &words[1]);
         let mut watched = None;
         loop {
             let seen = ticket.load(Ordering::Relaxed);
@@ -57,9 +59,9 @@ impl Family {
             let own = seen + 1 + u64::from(busy);
             let swap = ticket.compare_exchange(seen, own, Ordering::Acquire, Ordering::Relaxed);
             if swap.is_ok() {
-                let turn = Turn { ticket, own, live };
+                let turn = Turn { ticket, own, file };
                 if busy {
-                    turn.set_live(None);
+                    turn.retire();
                 }
                 return turn;
             }
@@ -71,17 +73,30 @@ impl Family {
 pub(super) struct Turn<'a> {
     ticket: &'a AtomicU64,
     own: u64,
-    live: &'a AtomicU64,
+    file: &'a AtomicU64,
 }
 
 impl Turn<'_> {
     pub fn live(&self) -> Option<FileId> {
-        FileId::from_bits(self.live.load(Ordering::Relaxed))
+        let bits = self.file.load(Ordering::Relaxed);
+        FileId::from_bits(bits).filter(|_| bits & RETIRED == 0)
     }
 
-    pub fn set_live(&self, file: Option<FileId>) {
-        let bits = file.map_or(0, FileId::to_bits);
-        self.live.store(bits, Ordering::Relaxed);
+    /// The file that any of the family started last, live or not.
+    pub fn newest(&self) -> Option<FileId> {
+        FileId::from_bits(self.file.load(Ordering::Relaxed) & !RETIRED)
+    }
+
+    pub fn set_live(&self, file: FileId) {
+        self.file.store(file.to_bits(), Ordering::SeqCst);
+        // Whoever took over a slow turn may have started a file that sorts after this one.
+        if self.ticket.load(Ordering::SeqCst) != self.own {
+            self.retire();
+        }
+    }
+
+    pub fn retire(&self) {
+        self.file.fetch_or(RETIRED, Ordering::Relaxed);
     }
 }
 
@@ -101,17 +116,23 @@ mod tests {
     fn a_turn_that_never_ends_is_taken_over_and_its_file_retired() {
         let family = Family::new().unwrap();
         let abandoned = family.take_turn();
-        abandoned.set_live(FileId::from_bits(1 << 40));
-        assert!(abandoned.live().is_some());
-        std::mem::forget(abandoned);
-        assert!(family.take_turn().live().is_none());
+        let file = FileId::from_bits(1 << 40).unwrap();
+        abandoned.set_live(file);
+        assert_eq!(abandoned.live(), Some(file));
+        let next = family.take_turn();
+        assert_eq!((next.live(), next.newest()), (None, Some(file)));
+        // If it was only slow, it cannot lead the others back to an older file.
+        abandoned.set_live(file);
+        assert_eq!(next.live(), None);
     }
 
     #[test]
     fn logs_do_not_share_words() {
         let families: Vec<_> = (0..PAGE_WORDS).map(|_| Family::new().unwrap()).collect();
         for (number, family) in (1..).zip(&families) {
-            family.take_turn().set_live(FileId::from_bits(number));
+            family
+                .take_turn()
+                .set_live(FileId::from_bits(number).unwrap());
         }
         for (number, family) in (1..).zip(&families) {
             assert_eq!(family.take_turn().live(), FileId::from_bits(number));

@@ -7,13 +7,17 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::family::{Family, Turn};
 use super::handle::Handle;
-use super::names::Naming;
+use super::names::{FileId, Naming};
 use super::os::{self, Process};
 use crate::proto::Event;
 use crate::{Error, Result, record};
 
 /// Writing to a deleted file succeeds, so its name is looked up again, at most this often.
 const DELETION_CHECK: Duration = Duration::from_millis(1);
+/// Telling a file from a copy under its name takes `stat`, which is slow on NFS.
+const REPLACEMENT_CHECK: Duration = Duration::from_millis(500);
+/// Only a deletion at the same instant makes an attempt fail.
+const DIRECTORY_ATTEMPTS: usize = 10;
 /// Only a process that races for the same name at the same instant makes an attempt fail.
 const NAME_ATTEMPTS: usize = 100;
 
@@ -26,13 +30,15 @@ pub(super) struct Files {
 
 struct State {
     naming: Naming,
+    /// For the family's first file only: purging again would erase what was logged since.
     purge_step: Option<i64>,
     /// The file last used by this process, which may since have ended.
     current: Option<Handle>,
-    checked: Instant,
+    deletion_checked: Instant,
+    replacement_checked: Instant,
     /// The last write failed.
     failing: bool,
-    /// A write has run into the process's limit on file size.
+    /// A write has run into the process's limit on file size, which still stands.
     size_limited: bool,
 }
 
@@ -46,7 +52,8 @@ impl Files {
                 naming,
                 purge_step,
                 current: None,
-                checked: Instant::now(),
+                deletion_checked: Instant::now(),
+                replacement_checked: Instant::now(),
                 failing: false,
                 size_limited: false,
             },
@@ -54,14 +61,20 @@ impl Files {
     }
 
     pub fn open(&mut self) -> Result<PathBuf> {
-        let turn = self.family.take_turn();
-        self.found_deleted |= self.state.follow(&turn, Duration::ZERO);
-        Ok(self.state.file_for(&turn, &[])?.path.clone())
+        let mut attempts = 1..DIRECTORY_ATTEMPTS;
+        loop {
+            let turn = self.family.take_turn();
+            self.found_deleted |= self.state.follow(&turn, Duration::ZERO);
+            match self.state.file_for(&turn, &[]) {
+                Err(error) if is_not_found(&error) && attempts.next().is_some() => {}
+                result => return result.map(|handle| handle.path.clone()),
+            }
+        }
     }
 
     /// Returns how many bytes of `records` are in the log as whole records, and why not all.
     pub fn append(&mut self, records: &[u8]) -> (usize, Result<()>) {
-        let mut done = 0;
+        let (mut done, mut attempts) = (0, 1..DIRECTORY_ATTEMPTS);
         while done < records.len() {
             let mut part = &records[done..];
             if self.state.in_trouble() {
@@ -72,8 +85,10 @@ impl Files {
             self.found_deleted |= self.state.follow(&turn, DELETION_CHECK);
             let (written, result) = self.state.write(&turn, part);
             done += written;
-            if result.is_err() {
-                return (done, result);
+            match result {
+                Ok(()) => {}
+                Err(error) if is_not_found(&error) && attempts.next().is_some() => {}
+                Err(error) => return (done, Err(error)),
             }
         }
         (done, Ok(()))
@@ -85,9 +100,13 @@ impl Files {
         }
         // A child that closes its copy of the log does not end its parent's file.
         if self.creator == Process::current() {
-            self.family.take_turn().set_live(None);
+            self.family.take_turn().retire();
         }
     }
+}
+
+fn is_not_found(error: &Error) -> bool {
+    matches!(error, Error::Io { source, .. } if source.kind() == ErrorKind::NotFound)
 }
 
 impl State {
@@ -105,13 +124,19 @@ impl State {
             other => other.insert(Handle::existing(id, self.naming.path(id))),
         };
         let now = Instant::now();
-        if handle.is_open() && now - self.checked < check_after {
+        if handle.is_open() && now - self.deletion_checked < check_after {
             return false;
         }
-        self.checked = now;
-        let deleted = os::is_gone(&handle.path);
+        self.deletion_checked = now;
+        let mut deleted = os::is_gone(&handle.path);
+        if now - self.replacement_checked >= REPLACEMENT_CHECK {
+            self.replacement_checked = now;
+            deleted |= handle.is_replaced();
+        }
         if deleted {
-            turn.set_live(None);
+            // An open file keeps its space, which the next one may need.
+            handle.release_descriptor();
+            turn.retire();
         }
         deleted
     }
@@ -131,7 +156,7 @@ impl State {
         // Readers cannot get past a torn record, and one that is watching cannot cope with its
         // removal. Completing it later would log an event whose call raised.
         if whole < written || too_large {
-            turn.set_live(None);
+            turn.retire();
         }
         self.failing = true;
         self.size_limited |= too_large;
@@ -140,27 +165,29 @@ impl State {
 
     /// The live file if `records` can go there, else a new one.
     fn file_for(&mut self, turn: &Turn, records: &[u8]) -> Result<&mut Handle> {
+        let limit = self.size_limited.then(os::file_size_limit).flatten();
+        self.size_limited = limit.is_some();
         let usable = |handle: &Handle| {
             let size = || fs::metadata(&handle.path).map_or(0, |file| file.len());
-            let too_large = || size() + records.len() as u64 > os::file_size_limit();
-            turn.live() == Some(handle.id) && !(self.size_limited && too_large())
+            let fits = |limit| size() + records.len() as u64 <= limit;
+            turn.live() == Some(handle.id) && limit.is_none_or(fits)
         };
         if !self.current.as_ref().is_some_and(usable) {
             let handle = self
-                .start_file(records)
+                .start_file(turn.newest(), records)
                 .inspect_err(|_| self.failing = true)?;
-            turn.set_live(Some(handle.id));
-            (self.current, self.purge_step) = (Some(handle), None);
+            turn.set_live(handle.id);
+            self.current = Some(handle);
         }
         Ok(self.current.as_mut().expect("checked or set above"))
     }
 
-    fn start_file(&self, records: &[u8]) -> Result<Handle> {
+    fn start_file(&self, mut previous: Option<FileId>, records: &[u8]) -> Result<Handle> {
         let directory = &self.naming.directory;
         fs::create_dir_all(directory).map_err(|error| Error::io(directory, error))?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let header = self.header(now.as_secs_f64())?;
-        let mut previous = self.current.as_ref().map(|handle| handle.id);
+        let purge_step = self.purge_step.filter(|_| previous.is_none());
+        let header = Self::header(purge_step, now.as_secs_f64())?;
         let mut attempts = 1..NAME_ATTEMPTS;
         loop {
             let id = self.naming.next(now.as_secs(), previous);
@@ -187,10 +214,10 @@ impl State {
         }
     }
 
-    fn header(&self, wall_time: f64) -> Result<Vec<u8>> {
+    fn header(purge_step: Option<i64>, wall_time: f64) -> Result<Vec<u8>> {
         let mut header = Vec::new();
         record::frame(&mut header, &Event::file_version(0, wall_time))?;
-        if let Some(step) = self.purge_step {
+        if let Some(step) = purge_step {
             record::frame(&mut header, &Event::file_version(step, wall_time))?;
             // Twice, because TensorBoard's Python reader ignores a run's first marker.
             record::frame(&mut header, &Event::restart(step, wall_time))?;
@@ -202,7 +229,9 @@ impl State {
     /// Tries the write on a scratch file, so that a disk that stays full gains no event files.
     fn probe(&self, header: &[u8], records: &[u8]) -> io::Result<()> {
         let path = self.naming.scratch_path();
-        let result = fs::File::create(&path).and_then(|mut file| {
+        // A killed process with the same id may have left one.
+        let _ = fs::remove_file(&path);
+        let result = fs::File::create_new(&path).and_then(|mut file| {
             file.write_all(header)?;
             file.write_all(records)
         });

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::names::FileId;
+use super::os;
 
 /// Files past this many in one process are opened for each append. A quarter of macOS's limit.
 const MOST_KEPT_OPEN: usize = 64;
@@ -50,6 +51,11 @@ impl Handle {
 
     pub fn is_open(&self) -> bool {
         self.kept.is_some()
+    }
+
+    /// Whether appends go to a deleted file, although another now has its name.
+    pub fn is_replaced(&self) -> bool {
+        (self.kept.as_ref()).is_some_and(|Kept(file)| os::is_replaced(file, &self.path))
     }
 
     pub fn release_descriptor(&mut self) {

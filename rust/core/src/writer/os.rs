@@ -1,5 +1,6 @@
 //! What the writer needs from the OS beyond `std`, with a stand-in where there is no `fork`.
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -78,14 +79,14 @@ mod unix {
     }
 
     /// The size past which this process may not grow a file.
-    pub fn file_size_limit() -> u64 {
+    pub fn file_size_limit() -> Option<u64> {
         let mut limit = libc::rlimit {
             rlim_cur: libc::RLIM_INFINITY,
             rlim_max: libc::RLIM_INFINITY,
         };
         // SAFETY: `limit` is valid for writing; a failure leaves it unlimited.
         unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-        limit.rlim_cur as _
+        (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as _)
     }
 }
 
@@ -104,8 +105,8 @@ impl SharedPage {
 }
 
 #[cfg(not(unix))]
-pub(super) fn file_size_limit() -> u64 {
-    u64::MAX
+pub(super) fn file_size_limit() -> Option<u64> {
+    None
 }
 
 /// Whether `path` is known not to exist.
@@ -118,11 +119,31 @@ pub(super) fn is_gone(path: &Path) -> bool {
     std::ffi::CString::new(path.as_os_str().as_bytes()).is_ok_and(|path| {
         // SAFETY: `path` is a NUL-terminated string that outlives the call.
         let failed = unsafe { libc::access(path.as_ptr(), libc::F_OK) } != 0;
-        failed && Error::last_os_error().kind() == ErrorKind::NotFound
+        failed
+            && matches!(
+                Error::last_os_error().kind(),
+                ErrorKind::NotFound | ErrorKind::NotADirectory
+            )
     })
 }
 
 #[cfg(not(unix))]
 pub(super) fn is_gone(path: &Path) -> bool {
     matches!(path.try_exists(), Ok(false))
+}
+
+/// Whether `file` is known to have lost its last name, and `path` to be another file.
+#[cfg(unix)]
+pub(super) fn is_replaced(file: &File, path: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+
+    // Both signs, since some mounts make up link counts and others make up inode numbers.
+    file.metadata().is_ok_and(|open| {
+        open.nlink() == 0 && path.metadata().is_ok_and(|named| named.ino() != open.ino())
+    })
+}
+
+#[cfg(not(unix))]
+pub(super) fn is_replaced(_file: &File, _path: &Path) -> bool {
+    false
 }
