@@ -5,6 +5,8 @@ from typing import TypeAlias, final
 
 __all__ = [
     "MAX_BINS",
+    "MAX_PIXELS",
+    "MAX_RECORD_BYTES",
     "VERSION",
     "Array",
     "Batch",
@@ -13,13 +15,18 @@ __all__ = [
     "Histogram",
     "TallyboardWarning",
     "configure",
+    "frame",
     "kernels",
+    "png",
     "reduce",
     "reduce_all",
     "runtime",
+    "tile",
 ]
 
 MAX_BINS: int
+MAX_PIXELS: int
+MAX_RECORD_BYTES: int
 VERSION: str
 
 # min, max, num, sum, sum_squares, nan_count, inf_count. With num 0, min is inf and max is -inf.
@@ -72,6 +79,14 @@ class Histogram:
 
 def reduce(array: Array, bins: Bins) -> Histogram: ...
 def reduce_all(jobs: Sequence[tuple[Array, Bins]]) -> list[Histogram | Exception]: ...
+def tile(images: object, rows: int, columns: int) -> tuple[bytes, list[int]]:
+    """A uint8 or float32 NHWC buffer on a grid: its samples, and height, width and channels."""
+
+def png(images: object, rows: int, columns: int) -> tuple[bytes, list[int]]:
+    """The same as a PNG file."""
+
+def frame(data: bytes) -> bytes:
+    """`data` with the length and the checksums of a record around it."""
 
 @final
 class Batch:
@@ -95,10 +110,16 @@ class EventLog:
     def set_tap(self, tap: Callable[[bytes], object] | None) -> None:
         """`tap` gets each encoded event once it is logged. It must not refer to this log."""
     def scalar(self, tag: object, value: float, step: object, time: object) -> None: ...
+    def described_scalar(
+        self, tag: object, value: float, name: str, description: str, step: object, time: object
+    ) -> None: ...
     def tensor_scalar(
         self, tag: object, value: float, double_precision: bool, step: object, time: object
     ) -> None: ...
     def text(self, tag: object, text: str, step: object, time: object) -> None: ...
+    def image(
+        self, tag: object, file: bytes, shape: Sequence[int], step: object, time: object
+    ) -> None: ...
     def histogram(self, tag: object, of: Histogram, step: object, time: object) -> bool:
         """Returns False, having written nothing, if no bucket holds a value."""
     def raw_histogram(

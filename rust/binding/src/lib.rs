@@ -5,6 +5,7 @@ mod array;
 mod dlpack;
 mod errors;
 mod histogram;
+mod image;
 mod log;
 mod settings;
 
@@ -20,12 +21,19 @@ mod _native {
         array::Array,
         errors::TallyboardWarning,
         histogram::{Bins, Histogram, reduce, reduce_all},
-        log::{Batch, EventLog},
+        image::{png, tile},
+        log::{Batch, EventLog, frame},
         settings::{configure, kernels, runtime},
     };
 
     #[pymodule_export]
     const MAX_BINS: usize = tallyboard_core::histogram::MAX_BINS;
+
+    #[pymodule_export]
+    const MAX_PIXELS: usize = tallyboard_core::image::MAX_PIXELS;
+
+    #[pymodule_export]
+    const MAX_RECORD_BYTES: usize = tallyboard_core::record::MAX_RECORD_BYTES;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

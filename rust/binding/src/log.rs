@@ -9,14 +9,16 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
-use tallyboard_core::proto::{Event, HistogramProto, Value};
-use tallyboard_core::record::Body;
+use tallyboard_core::proto::{Bytes, Event, HistogramProto, Image, Value};
+use tallyboard_core::record::{self, Body};
 use tallyboard_core::writer::{self, Naming};
 
 use crate::arguments::{self, Any};
 use crate::errors::{TallyboardWarning, guarded};
 use crate::histogram::Histogram;
+use crate::image::to_bytes;
 
 struct Inner {
     /// `None` checks events and drops them.
@@ -72,6 +74,19 @@ impl EventLog {
         self.add(Value::scalar(arguments::tag(tag)?, value), step, time)
     }
 
+    fn described_scalar(
+        &self,
+        tag: &Any,
+        value: f64,
+        name: String,
+        description: String,
+        step: &Any,
+        time: &Any,
+    ) -> PyResult<()> {
+        let value = Value::described_scalar(arguments::tag(tag)?, value, name, description);
+        self.add(value, step, time)
+    }
+
     fn tensor_scalar(
         &self,
         tag: &Any,
@@ -86,6 +101,24 @@ impl EventLog {
 
     fn text(&self, tag: &Any, text: String, step: &Any, time: &Any) -> PyResult<()> {
         self.add(Value::text(arguments::tag(tag)?, text), step, time)
+    }
+
+    fn image(
+        &self,
+        tag: &Any,
+        file: PyBackedBytes,
+        shape: [i32; 3],
+        step: &Any,
+        time: &Any,
+    ) -> PyResult<()> {
+        let [height, width, colorspace] = shape;
+        let image = Image {
+            height,
+            width,
+            colorspace,
+            encoded_image_string: Bytes::from_owner(file),
+        };
+        self.add(Value::image(arguments::tag(tag)?, image), step, time)
     }
 
     fn histogram(&self, tag: &Any, of: &Histogram, step: &Any, time: &Any) -> PyResult<bool> {
@@ -177,6 +210,14 @@ impl EventLog {
     fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// `data` with the length and the checksums of a record around it.
+#[pyfunction]
+pub fn frame<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    let mut framed = Vec::new();
+    guarded(|| record::frame(&mut framed, data))?;
+    to_bytes(py, &framed)
 }
 
 /// The context manager of a batch. It is native so that Ctrl-C cannot land half way through it.

@@ -6,6 +6,7 @@
     reason = "the fields are those of TensorBoard's .proto files"
 )]
 
+pub use prost::bytes::Bytes;
 use prost::{Message, Oneof};
 
 use crate::{Error, Result};
@@ -48,7 +49,7 @@ pub struct Summary {
 pub struct Value {
     #[prost(string, tag = "1")]
     pub tag: String,
-    #[prost(oneof = "Payload", tags = "2, 5, 8")]
+    #[prost(oneof = "Payload", tags = "2, 4, 5, 8")]
     pub payload: Option<Payload>,
     #[prost(message, optional, tag = "9")]
     pub metadata: Option<SummaryMetadata>,
@@ -58,10 +59,25 @@ pub struct Value {
 pub enum Payload {
     #[prost(float, tag = "2")]
     Scalar(f32),
+    #[prost(message, tag = "4")]
+    Image(Image),
     #[prost(message, tag = "5")]
     Histogram(HistogramProto),
     #[prost(message, tag = "8")]
     Tensor(TensorProto),
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Image {
+    #[prost(int32, tag = "1")]
+    pub height: i32,
+    #[prost(int32, tag = "2")]
+    pub width: i32,
+    #[prost(int32, tag = "3")]
+    pub colorspace: i32,
+    /// Shared with the caller, so that a large file is not copied once more.
+    #[prost(bytes = "bytes", tag = "4")]
+    pub encoded_image_string: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -112,6 +128,10 @@ pub struct Dim {
 pub struct SummaryMetadata {
     #[prost(message, optional, tag = "1")]
     pub plugin_data: Option<PluginData>,
+    #[prost(string, tag = "2")]
+    pub display_name: String,
+    #[prost(string, tag = "3")]
+    pub summary_description: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -168,6 +188,19 @@ impl Value {
         Self::plain(tag, Payload::Scalar(value as f32))
     }
 
+    /// A scalar with a name and a description for the dashboard.
+    pub fn described_scalar(tag: String, value: f64, name: String, description: String) -> Self {
+        let metadata = Some(SummaryMetadata {
+            plugin_data: None,
+            display_name: name,
+            summary_description: description,
+        });
+        Self {
+            metadata,
+            ..Self::scalar(tag, value)
+        }
+    }
+
     /// A scalar as a tensor of rank zero: torch's `new_style`.
     pub fn tensor_scalar(tag: String, value: f64, double_precision: bool) -> Self {
         let mut tensor = TensorProto::default();
@@ -189,6 +222,11 @@ impl Value {
             ..TensorProto::default()
         };
         Self::for_plugin(tag, "text", tensor)
+    }
+
+    /// A PNG or GIF file.
+    pub fn image(tag: String, image: Image) -> Self {
+        Self::plain(tag, Payload::Image(image))
     }
 
     /// A histogram. Unequal lengths are refused: they stop TensorBoard from loading any run.
@@ -213,7 +251,10 @@ impl Value {
         let plugin_name = plugin.into();
         let plugin_data = Some(PluginData { plugin_name });
         Self {
-            metadata: Some(SummaryMetadata { plugin_data }),
+            metadata: Some(SummaryMetadata {
+                plugin_data,
+                ..SummaryMetadata::default()
+            }),
             ..Self::plain(tag, Payload::Tensor(tensor))
         }
     }
