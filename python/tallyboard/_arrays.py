@@ -96,6 +96,27 @@ def to_numpy(values: object) -> NDArray[Any]:
     return array.astype(np.float32) if _is_extension(array.dtype) else array
 
 
+def shaped(values: Any) -> Any:
+    """`values` with a shape, so that their size can be checked before they are copied."""
+    return values if getattr(values, "shape", None) else to_numpy(values)
+
+
+def to_bounded_numpy(values: object, most: int) -> NDArray[Any]:
+    """`to_numpy`, for at most `most` elements."""
+    array = shaped(values)
+    if (size := math.prod(array.shape)) > most:
+        raise ValueError(f"{size} values are over the limit of {most}")
+    return to_numpy(array)
+
+
+def to_text(value: object) -> str:
+    """`str`, but a tensor reads as its values."""
+    if not _tensors.is_tensor(value):
+        return str(value)
+    array = to_numpy(value)
+    return str(array if array.ndim else array[()])
+
+
 def to_float(value: Any) -> float:
     """The number in a scalar, or in an array, tensor or list with one element."""
     if isinstance(value, (int, float)):

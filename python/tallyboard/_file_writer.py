@@ -13,6 +13,8 @@ class FileWriter:
     The arguments are those of `SummaryWriter`.
     """
 
+    _run_metadata_tag = "step1"
+
     def __init__(
         self,
         log_dir: str | os.PathLike[str],
@@ -30,12 +32,17 @@ class FileWriter:
         self.event_writer = event_writer
         return self
 
+    def _with_defaults(self, step: Any, walltime: Any) -> tuple[Any, Any]:
+        """For tensorboardX's writer, which can fill in what a call leaves out."""
+        return step, walltime
+
     def get_logdir(self) -> str:
         """The directory that is written to."""
         return self.event_writer.get_logdir()
 
     def add_event(self, event: Any, step: Any = None, walltime: float | None = None) -> None:
         """Sets the Event's time, and its step if one is given, and logs it."""
+        step, walltime = self._with_defaults(step, walltime)
         whole_step, event.wall_time = self.event_writer.log.check_moment(step, walltime)
         if step is not None:
             event.step = whole_step
@@ -57,7 +64,7 @@ class FileWriter:
         """Logs a pair of GraphDef and RunMetadata."""
         graph, metadata = (message.SerializeToString() for message in graph_profile[:2])
         self.add_event(_event(graph_def=graph), None, walltime)
-        tagged = {"tag": "step1", "run_metadata": metadata}
+        tagged = {"tag": self._run_metadata_tag, "run_metadata": metadata}
         self.add_event(_event(tagged_run_metadata=tagged), None, walltime)
 
     def add_onnx_graph(self, graph: Any, walltime: float | None = None) -> None:

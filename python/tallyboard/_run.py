@@ -1,7 +1,10 @@
 """The directories that one SummaryWriter writes to."""
 
+import os
 import posixpath
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from tallyboard._directory import Directory
@@ -17,12 +20,21 @@ class Run:
     file. Nothing here takes a lock: a signal handler or a fork could meet it held.
     """
 
-    def __init__(self, directory: Directory, suffix: str, purge_step: object) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        suffix: str,
+        purge_step: object,
+        kind: type[FileWriter] = FileWriter,
+    ) -> None:
         self.directory = directory
         self.warner = OnceWarner()
+        # What this run has listed for the projector, by name.
+        self.embeddings: dict[str, dict[str, Any]] = {}
+        self._kind = kind
         self._suffix = suffix
         self._purge_step = purge_step
-        self.main = FileWriter._over(EventWriter(directory, suffix, purge_step))
+        self.main = kind._over(EventWriter(directory, suffix, purge_step))
         self._writers = {".": self.main}
 
     def below(self, relative: str) -> FileWriter:
@@ -30,16 +42,31 @@ class Run:
         writer = self._writers.get(relative)
         if writer is not None:
             return writer
-        if "\0" in relative:
-            raise ValueError(f"{relative!r} cannot be a directory's name")
-        # A tag is text: it must not lead out of the run.
-        parts = ["%2e%2e" if part == ".." else part for part in relative.split("/") if part]
-        key = posixpath.normpath("/".join(parts))
+        key = _confined(relative)
         if key not in self._writers:
             # Making a log touches no file, so the loser of a race leaves no trace.
             events = EventWriter(self.directory.child(key), self._suffix, self._purge_step)
-            self._writers.setdefault(key, FileWriter._over(events))
+            self._writers.setdefault(key, self._kind._over(events))
         return self._writers[key]
+
+    @contextmanager
+    def visiting(self, name: str | os.PathLike[str]) -> Iterator[FileWriter]:
+        """The writer of a sub-run that is written to once. It is neither purged nor kept."""
+        key = _confined(self._relative(os.fspath(name)))
+        # A second file beside a live one would cut the first off, for two of the readers.
+        if (writer := self._writers.get(key)) is not None:
+            yield writer
+            return
+        with closing(EventWriter(self.directory.child(key), self._suffix)) as events:
+            yield self._kind._over(events)
+
+    def _relative(self, name: str) -> str:
+        """Scripts name the run itself by its absolute path, or as `../<run>`."""
+        local_path = self.directory.local_path
+        if local_path is None or not (os.path.isabs(name) or ".." in name):
+            return name
+        root, target = Path(local_path).resolve(), Path(local_path, name).resolve()
+        return target.relative_to(root).as_posix() if target.is_relative_to(root) else name
 
     def flush(self) -> None:
         """Flushes every log, then the directory."""
@@ -49,11 +76,19 @@ class Run:
 
     def close(self) -> None:
         """Closes every log and then the directory, even if one of them fails."""
-        with ExitStack() as closing:
-            closing.callback(self.directory.close)
+        with ExitStack() as stack:
+            stack.callback(self.directory.close)
             for writer in self._writers.copy().values():
-                closing.callback(writer.event_writer.finish_file)
+                stack.callback(writer.event_writer.finish_file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy that purged again would erase what the original has logged since.
-        return Run, (self.directory, self._suffix, None)
+        return Run, (self.directory, self._suffix, None, self._kind)
+
+
+def _confined(relative: str) -> str:
+    """A path that stays below the run: a tag is text, and must not lead out of it."""
+    if "\0" in relative:
+        raise ValueError(f"{relative!r} cannot be a directory's name")
+    parts = ["%2e%2e" if part == ".." else part for part in relative.split("/") if part]
+    return posixpath.normpath("/".join(parts))

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import os
-import socket
-import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
-from tallyboard import _native
-from tallyboard._directory import open_directory
+from tallyboard import _arrays, _base, _native
 from tallyboard._file_writer import FileWriter
 from tallyboard._problems import INPUT_ERRORS, naming, tagged
-from tallyboard._run import Run
-from tallyboard._summaries import histogram, scalar, text
+from tallyboard._record_writer import RecordWriter
+from tallyboard._summaries import (
+    audio,
+    graph_files,
+    histogram,
+    hparams,
+    image,
+    mesh,
+    pixels,
+    scalar,
+    video,
+)
+from tallyboard._summaries import tensor as tensors
 
-__all__ = ["FileWriter", "SummaryWriter"]
+__all__ = ["FileWriter", "RecordWriter", "SummaryWriter"]
 
 
-class SummaryWriter:
+class SummaryWriter(_base.BaseWriter[FileWriter]):
     """Writes TensorBoard event files. When an `add_*` call returns, its record is with the OS.
 
     Args:
@@ -28,7 +34,7 @@ class SummaryWriter:
         comment: The end of the default directory's name; ignored with `log_dir`.
         purge_step: For a resumed run: readers drop earlier events from this step on.
         max_queue: Accepted and unused, since there is no queue.
-        flush_secs: Accepted and unused for local directories.
+        flush_secs: How often a remote directory is uploaded to; unused for local ones.
         filename_suffix: The end of each event file's name.
         logdir: tensorboardX's name for `log_dir`.
         write_to_disk: If false, arguments are checked and nothing is written.
@@ -46,39 +52,17 @@ class SummaryWriter:
         logdir: str | os.PathLike[str] | None = None,
         write_to_disk: bool = True,
     ) -> None:
-        started = time.strftime("%b%d_%H-%M-%S")
-        self.log_dir = (
-            logdir or log_dir or os.path.join("runs", f"{started}_{socket.gethostname()}{comment}")
-        )
+        self.log_dir = logdir or log_dir or _base.default_log_dir(comment)
         self.max_queue = max_queue
         self.flush_secs = flush_secs
         self.filename_suffix = filename_suffix
-        directory = open_directory(
-            str(self.log_dir), flush_secs=flush_secs, write_to_disk=write_to_disk
-        )
-        self._run = Run(directory, filename_suffix, purge_step)
-        self.purge_step: int | None = None  # As in torch, which clears it once it is written.
-        self.file_writer: FileWriter | None = None
-        self.all_writers: dict[str, FileWriter] | None = None
-        self._get_file_writer().event_writer.active_log().open()
+        self._write_to_disk = write_to_disk
+        _base.start(self, purge_step)
+        self.purge_step = None  # As in torch, which clears it once it is written.
 
-    @cached_property
-    def default_bins(self) -> list[float]:
-        """The edges that `bins="tensorflow"` stands for. May be assigned or changed."""
-        return _native.Bins.default_edges()
-
-    def _get_file_writer(self) -> FileWriter:
-        file_writer = self.file_writer
-        if file_writer is None or self.all_writers is None:
-            file_writer = self.file_writer = self._run.main
-            self.all_writers = {file_writer.get_logdir(): file_writer}
-        return file_writer
-
-    def _resolve_bins(self, bins: Any) -> Any:
-        if isinstance(bins, str) and bins == "tensorflow":
-            # Until someone has looked at `default_bins`, it cannot have been changed.
-            return self.__dict__.get("default_bins", bins)
-        return bins
+    def _settings(self) -> _base.Settings:
+        files = (str(self.log_dir), self.filename_suffix)
+        return _base.Settings(*files, self.flush_secs, self._write_to_disk, FileWriter)
 
     def get_logdir(self) -> str | os.PathLike[str]:
         """The log directory, as it was given."""
@@ -121,17 +105,13 @@ class SummaryWriter:
         with naming(main_tag):
             step, moment = _native.EventLog.check_moment(global_step, walltime)
             prefix = _native.EventLog.check_tag(main_tag).replace("/", "_") + "_"
+        self._get_file_writer()
         points = []
         for key, value in tag_scalar_dict.items():
             with naming(label := f"{main_tag}/{key}"):
                 series = self._run.below(prefix + key)
                 points.append((series, scalar.number(label, value, self._run.warner)))
-        self._get_file_writer()
-        for series, number in points:
-            if number is not None:
-                series.event_writer.active_log().scalar(main_tag, number, step, moment)
-                if (all_writers := self.all_writers) is not None:
-                    all_writers[series.get_logdir()] = series
+        self._add_points(main_tag, points, step, moment)
 
     def add_histogram(
         self,
@@ -172,59 +152,113 @@ class SummaryWriter:
             events, self._run.warner, dict(mapping), bins, max_bins, global_step, walltime
         )
 
-    def add_histogram_raw(
+    def add_image(
         self,
         tag: str,
-        min: Any,
-        max: Any,
-        num: Any,
-        sum: Any,
-        sum_squares: Any,
-        bucket_limits: Any,
-        bucket_counts: Any,
+        img_tensor: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        dataformats: str = "CHW",
+    ) -> None:
+        """Logs an image of uint8, or of other numbers from 0 to 1, with 1 to 4 channels.
+
+        `dataformats` names the axes: any order of HW, HWC or NHWC.
+        """
+        with self._entry(tag, global_step, walltime) as entry:
+            image.write(entry, img_tensor, dataformats, pixels.as_float32)
+
+    def add_images(
+        self,
+        tag: str,
+        img_tensor: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        dataformats: str = "NCHW",
+    ) -> None:
+        """Logs a batch or a list of images as one, eight to a row."""
+        with self._entry(tag, global_step, walltime) as entry:
+            dataformats = image.batch_formats(img_tensor, dataformats)
+            image.write(entry, img_tensor, dataformats, pixels.as_float32)
+
+    def add_image_with_boxes(
+        self,
+        tag: str,
+        img_tensor: Any,
+        box_tensor: Any,
+        global_step: Any = None,
+        walltime: float | None = None,
+        rescale: float = 1,
+        dataformats: str = "CHW",
+        labels: Any = None,
+    ) -> None:
+        """Logs an image with boxes: rows of left, top, right and bottom, in pixels."""
+        with self._entry(tag, global_step, walltime) as entry:
+            image.write_with_boxes(
+                entry, img_tensor, dataformats, pixels.as_float32, box_tensor, labels, rescale
+            )
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: Any = None,
+        fps: float = 4,
+        walltime: float | None = None,
+    ) -> None:
+        """Logs clips of shape (N, T, C, H, W), side by side in one GIF."""
+        with self._entry(tag, global_step, walltime) as entry:
+            if len(shape := _arrays.shaped(vid_tensor).shape) != 5:
+                raise ValueError(f"a video has shape (N, T, C, H, W), not {tuple(shape)}")
+            video.write(entry, vid_tensor, "NTCHW", pixels.as_float32, fps)
+
+    def add_audio(
+        self,
+        tag: str,
+        snd_tensor: Any,
+        global_step: Any = None,
+        sample_rate: int = 44100,
+        walltime: float | None = None,
+    ) -> None:
+        """Logs samples from -1 to 1: mono, or stereo of shape (L, 2) or (2, L)."""
+        with self._entry(tag, global_step, walltime) as entry:
+            audio.write(entry, snd_tensor, sample_rate, audio.truncated)
+
+    def add_mesh(
+        self,
+        tag: str,
+        vertices: Any,
+        colors: Any = None,
+        faces: Any = None,
+        config_dict: Any = None,
         global_step: Any = None,
         walltime: float | None = None,
     ) -> None:
-        """Logs a histogram that is already reduced, as given. Limits are right edges."""
-        with naming(tag):
-            log, stats = (
-                self._get_file_writer().event_writer.active_log(),
-                (min, max, num, sum, sum_squares),
-            )
-            histogram.write_raw(
-                log, tag, stats, bucket_limits, bucket_counts, global_step, walltime
-            )
+        """Logs a point cloud or, with `faces`, a mesh. Each part has shape (B, N, 3)."""
+        with self._entry(tag, global_step, walltime) as entry:
+            mesh.write_named(entry, vertices, faces, colors, config_dict)
 
-    def add_text(
-        self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None
+    def add_tensor(
+        self, tag: str, tensor: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
-        """Logs text, which TensorBoard shows as Markdown."""
-        with naming(tag):
-            log = self._get_file_writer().event_writer.active_log()
-            text.write(log, tag, text_string, global_step, walltime)
+        """Logs a whole tensor in its own dtype."""
+        with self._entry(tag, global_step, walltime) as entry:
+            tensors.write(entry, tensor)
 
-    def batch(self) -> AbstractContextManager[None]:
-        """A `with` block whose events are written together at its end, however it ends.
+    def add_hparams(
+        self,
+        hparam_dict: dict[str, Any],
+        metric_dict: dict[str, Any],
+        hparam_domain_discrete: dict[str, list[Any]] | None = None,
+        run_name: str | None = None,
+        global_step: Any = None,
+    ) -> None:
+        """Logs hyperparameters and their metrics in a sub-run; `run_name="."` is this run."""
+        hparams.check_dicts(hparam_dict, metric_dict)
+        domains = hparam_domain_discrete or {}
+        records = hparams.records(hparam_dict, metric_dict, domains, hparams.plain_without_bool)
+        self._get_file_writer()
+        hparams.write(self._run, run_name, records, global_step, metric_dict, global_step)
 
-        Only the calling thread's events are held back, and at most 256 KiB of them.
-        """
-        return self._get_file_writer().event_writer.batch()
-
-    def flush(self) -> None:
-        """Writes what a batch holds back; everything else is already with the OS."""
-        self._run.flush()
-
-    def close(self) -> None:
-        """Finishes the files. Logging afterwards opens new ones."""
-        self.file_writer = self.all_writers = None
-        self._run.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickled or deep-copied writer opens a file of its own on first use."""
-        return {**self.__dict__, "file_writer": None, "all_writers": None}
+    def add_onnx_graph(self, prototxt: Any) -> None:
+        """Logs the graph of an ONNX file. Needs the `onnx` package."""
+        self._get_file_writer().add_onnx_graph(graph_files.from_onnx(prototxt))

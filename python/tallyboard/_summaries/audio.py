@@ -1,0 +1,65 @@
+"""Sound, as 16-bit WAV."""
+
+import io
+import wave
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tallyboard import _arrays, _native
+from tallyboard._summaries.entry import Entry
+
+# A WAV header has 32 bits for the bytes a second.
+_HIGHEST_RATE = (1 << 30) - 1
+
+
+def truncated(samples: NDArray[Any]) -> NDArray[Any]:
+    """The 16-bit levels that torch gives samples from -1 to 1."""
+    levels: NDArray[Any] = np.trunc(samples * 32767)
+    return levels
+
+
+def floored(samples: NDArray[Any]) -> NDArray[Any]:
+    """Those that tensorboardX gives them: the upper half of a 32-bit level."""
+    levels: NDArray[Any] = np.minimum(np.floor(np.rint(samples * 2.0**31) / 65536), 32767)
+    return levels
+
+
+def write(
+    entry: Entry, values: Any, sample_rate: float, levels: Callable[[NDArray[Any]], NDArray[Any]]
+) -> None:
+    """Logs mono or stereo sound."""
+    if not 1 <= sample_rate <= _HIGHEST_RATE:
+        raise ValueError(f"sample_rate must be from 1 to {_HIGHEST_RATE}, not {sample_rate}")
+    frames = _frames(_arrays.to_bounded_numpy(values, _native.MAX_RECORD_BYTES // 2))
+    if frames.dtype not in (np.float32, np.float64):
+        frames = frames.astype(np.float32)
+    if not np.abs(frames).max() <= 1:
+        entry.warn("clipped", "samples outside [-1, 1] were clipped, and any NaN is silence")
+        frames = np.nan_to_num(frames.clip(-1, 1))
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((frames.shape[1], 2, round(float(sample_rate)), 0, "NONE", ""))
+        sound.writeframes(levels(frames).astype(np.int16).tobytes())
+    audio = {
+        "sample_rate": float(sample_rate),
+        "num_channels": frames.shape[1],
+        "length_frames": len(frames),
+        "encoded_audio_string": file.getvalue(),
+        "content_type": "audio/wav",
+    }
+    entry.write_values({"audio": audio})
+
+
+def _frames(samples: NDArray[Any]) -> NDArray[Any]:
+    """A row for each moment and a column for each channel."""
+    if not samples.size:
+        raise ValueError("the sound has no sample")
+    squeezed = samples.squeeze()
+    if squeezed.ndim < 2:
+        return squeezed.reshape(-1, 1)
+    if squeezed.ndim > 2 or 2 not in squeezed.shape:
+        raise AssertionError(f"sound has shape (L,), (L, 2) or (2, L), not {samples.shape}")
+    return squeezed if squeezed.shape[1] == 2 else squeezed.T

@@ -1,0 +1,129 @@
+"""Hyperparameters, with the metrics that they led to."""
+
+import math
+import numbers
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tallyboard import _arrays, _native
+from tallyboard._problems import naming
+from tallyboard._run import Run
+from tallyboard._summaries import scalar
+from tallyboard._summaries.entry import plugin_metadata
+
+# For each plain type: the dashboard's name for it, and its field in a protobuf Value.
+_KINDS = {
+    bool: ("DATA_TYPE_BOOL", "bool_value"),
+    float: ("DATA_TYPE_FLOAT64", "number_value"),
+    str: ("DATA_TYPE_STRING", "string_value"),
+}
+
+
+def plain(value: Any) -> bool | float | str:
+    """A truth value or a number, out of whatever wraps it; anything else as text."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if _is_one_number(value):
+        value = _arrays.to_numpy(value).item()
+    if isinstance(value, (bool, np.bool_)):
+        return bool(value)
+    if isinstance(value, numbers.Number) and not isinstance(value, complex):
+        return _arrays.to_float(value)
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return name if isinstance(name, str) else _arrays.to_text(value)
+
+
+def plain_without_bool(value: Any) -> float | str:
+    """`plain`, with truth values as 0 and 1, which is how torch stores them."""
+    result = plain(value)
+    return float(result) if isinstance(result, bool) else result
+
+
+def records(
+    hparams: Any, metrics: Any, domains: Any, to_plain: Callable[[Any], bool | float | str]
+) -> list[Any]:
+    """The Summaries that describe the experiment, and the start and the end of its session."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+    _check_domains(hparams, domains)
+    columns, start = [], HParamsPluginData(session_start_info={})
+    for name, given in hparams.items():
+        if given is None:
+            continue
+        with naming(name):
+            value = to_plain(given)
+            kind, field = _KINDS[type(value)]
+            setattr(start.session_start_info.hparams[name], field, value)
+            columns.append(_column(name, kind, domains.get(name), to_plain))
+    metric_infos = [{"name": {"tag": tag}} for tag in metrics]
+    experiment = {"hparam_infos": columns, "metric_infos": metric_infos}
+    contents = {
+        "experiment": HParamsPluginData(experiment=experiment),
+        "session_start_info": start,
+        "session_end_info": HParamsPluginData(session_end_info={"status": "STATUS_SUCCESS"}),
+    }
+    return [
+        Summary(value=[{"tag": f"_hparams_/{name}", "metadata": plugin_metadata("hparams", data)}])
+        for name, data in contents.items()
+    ]
+
+
+def check_dicts(hparams: object, metrics: object) -> None:
+    """Refuses other mappings, as both originals do."""
+    if not (isinstance(hparams, dict) and isinstance(metrics, dict)):
+        kinds = f"{type(hparams).__name__} and {type(metrics).__name__}"
+        raise TypeError(f"hparam_dict and metric_dict must be dicts, not {kinds}")
+
+
+def write(
+    run: Run,
+    name: Any,
+    summaries: list[Any],
+    summary_step: object,
+    metrics: dict[Any, Any],
+    step: object,
+) -> None:
+    """Logs `records` and the metrics in the sub-run `name`, by default named after the time."""
+    step, now = _native.EventLog.check_moment(step, None)
+    points = []
+    for tag, value in metrics.items():
+        with naming(tag):
+            points.append((_native.EventLog.check_tag(tag), scalar.number(tag, value, run.warner)))
+    with run.visiting(name or str(time.time())) as file_writer, file_writer.event_writer.batch():
+        for summary in summaries:
+            file_writer.add_summary(summary, summary_step, now)
+        for tag, number in points:
+            if number is not None:
+                file_writer.event_writer.active_log().scalar(tag, number, step, now)
+
+
+def _is_one_number(value: Any) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(shape, tuple) and hasattr(value, "dtype") and math.prod(shape) == 1
+
+
+def _check_domains(hparams: dict[Any, Any], domains: Any) -> None:
+    if not isinstance(domains, dict):
+        raise TypeError(f"hparam_domain_discrete must be a dict, not {type(domains).__name__}")
+    for name, domain in domains.items():
+        if name not in hparams or not isinstance(domain, list):
+            raise TypeError(f"{name!r}: a domain is a list, for one of the hyperparameters")
+        kind = type(hparams[name])
+        # A numpy scalar may have a domain of Python's own numbers.
+        kinds = (kind, type(hparams[name].item())) if issubclass(kind, np.generic) else kind
+        if not all(isinstance(item, kinds) for item in domain):
+            raise TypeError(f"{name!r}: the domain must hold only values of type {kind.__name__}")
+
+
+def _column(name: str, kind: str, domain: Any, to_plain: Callable[[Any], Any]) -> Any:
+    from tensorboard.plugins.hparams.api_pb2 import HParamInfo
+
+    column = HParamInfo(name=name, type=kind)
+    if domain is not None:
+        column.domain_discrete.SetInParent()
+        column.domain_discrete.extend([to_plain(item) for item in domain])
+    return column

@@ -1,0 +1,80 @@
+"""Images: plain, in a batch, and with boxes."""
+
+from typing import Any
+
+import numpy as np
+
+from tallyboard import _arrays, _native
+from tallyboard._summaries import pixels
+from tallyboard._summaries.entry import Entry
+
+_COLUMNS = 8
+
+
+def write(entry: Entry, values: Any, dataformats: str, narrowing: pixels.Narrowing) -> None:
+    """Logs one image, or a batch as one grid."""
+    images, rows, columns = pixels.grid(values, dataformats, _COLUMNS)
+    entry.write_image(*_native.png(pixels.native(images, narrowing), rows, columns))
+
+
+def batch_formats(values: Any, dataformats: str) -> str:
+    """The axes of a batch. For a list of images, `dataformats` may be those of one of them."""
+    of_one = isinstance(values, list) and dataformats.upper() in ("CHW", "HWC")
+    return "N" + dataformats if of_one else dataformats
+
+
+def write_with_boxes(
+    entry: Entry,
+    values: Any,
+    dataformats: str,
+    narrowing: pixels.Narrowing,
+    boxes: Any,
+    labels: Any,
+    rescale: float,
+) -> None:
+    """Logs an image with red, labelled rectangles on it, and then rescaled."""
+    from PIL import Image
+
+    images, rows, columns = pixels.grid(values, dataformats, _COLUMNS)
+    corners = _corners(boxes)
+    labels = [labels] if isinstance(labels, str) else labels
+    if labels is not None and len(labels) != len(corners):
+        entry.warn("labels", f"{len(labels)} labels for {len(corners)} boxes were left out")
+        labels = None
+    height, width = (
+        int(rows * images.shape[1] * rescale),
+        int(columns * images.shape[2] * rescale),
+    )
+    pixels.check_size(height, width)
+    plain = pixels.tiled(pixels.native(images, narrowing), rows, columns)
+    picture = Image.fromarray(plain)
+    _draw(picture, corners, [None] * len(corners) if labels is None else labels)
+    picture = picture.resize((width, height), Image.Resampling.LANCZOS)
+    # The originals record the size before rescaling.
+    entry.write_image(pixels.png(np.asarray(picture)), list(plain.shape))
+
+
+def _corners(boxes: Any) -> list[list[float]]:
+    array = _arrays.to_numpy(boxes)
+    if len(array) and (array.ndim != 2 or array.shape[1] < 4):
+        raise IndexError(f"boxes are rows of left, top, right and bottom, not shape {array.shape}")
+    return [row[:4] for row in array.tolist()]
+
+
+def _draw(picture: Any, corners: list[list[float]], labels: Any) -> None:
+    from PIL import ImageDraw, ImageFont
+
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default()
+    for box, label in zip(corners, labels, strict=True):
+        # A diverged detector's boxes: Pillow's integers would overflow, and draw anywhere.
+        if np.isnan(box).any():
+            continue
+        left, top, right, bottom = (min(max(edge, -(2**20)), 2**20) for edge in box)
+        outline = [(left, top), (left, bottom), (right, bottom), (right, top), (left, top)]
+        pen.line(outline, fill="red", width=2)
+        if text := "" if label is None else _arrays.to_text(label):
+            x0, y0, x1, y1 = font.getbbox(text)
+            margin = -((y0 - y1) // 20)
+            text_top = bottom - (y1 - y0) - margin
+            pen.rectangle((left, text_top - margin, left + x1 - x0, bottom), fill="red")
+            pen.text((left + margin, text_top), text, fill="black", font=font)

@@ -1,0 +1,30 @@
+"""The layout of the Custom Scalars dashboard."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tallyboard._summaries.entry import Entry, plugin_metadata
+
+TAG = "custom_scalars__config__"
+
+
+def write(entry: Entry, layout: Mapping[str, Mapping[str, Sequence[Any]]]) -> None:
+    """Logs `{category: {title: ["Multiline" or "Margin", tags]}}`."""
+    from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+
+    categories = [
+        {"title": name, "chart": [_chart(title, c[0], c[1]) for title, c in charts.items()]}
+        for name, charts in layout.items()
+    ]
+    encoded = Layout(category=categories).SerializeToString()
+    tensor = {"dtype": "DT_STRING", "tensor_shape": {}, "string_val": [encoded]}
+    entry.write_values({"tensor": tensor, "metadata": plugin_metadata("custom_scalars")})
+
+
+def _chart(title: str, kind: str, tags: Sequence[str]) -> dict[str, Any]:
+    if kind != "Margin":
+        return {"title": title, "multiline": {"tag": tags}}
+    if len(tags) != 3:
+        raise AssertionError(f"a margin chart has a value, a lower and an upper tag, not {tags}")
+    series = dict(zip(("value", "lower", "upper"), tags, strict=True))
+    return {"title": title, "margin": {"series": [series]}}

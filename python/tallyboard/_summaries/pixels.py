@@ -1,0 +1,85 @@
+"""Arrays of pixels, brought into the one form that the native module reads."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tallyboard import _arrays, _native
+
+# Makes uint8 or float32 of any other dtype. The originals round differently there.
+Narrowing: TypeAlias = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+def as_float32(pixels: NDArray[Any]) -> NDArray[Any]:
+    """Leaves the scaling to be done in float32."""
+    with np.errstate(over="ignore"):
+        return pixels.real.astype(np.float32)
+
+
+def scaled_in_own_dtype(pixels: NDArray[Any]) -> NDArray[Any]:
+    """Scales in the precision that the pixels have."""
+    with np.errstate(over="ignore"):
+        scaled = pixels.real * 255.0
+    levels: NDArray[Any] = np.fmin(np.fmax(scaled, 0, out=scaled), 255, out=scaled).astype(np.uint8)
+    return levels
+
+
+def native(pixels: NDArray[Any], narrowing: Narrowing) -> NDArray[Any]:
+    """The pixels as uint8 or float32, shared if they are either already."""
+    return pixels if pixels.dtype in (np.uint8, np.float32) else narrowing(pixels)
+
+
+def axis_order(shape: tuple[int, ...], dataformats: str, wanted: str) -> list[int]:
+    """The transposition from `dataformats` to `wanted`, which has as many letters."""
+    if len(set(dataformats)) != len(dataformats):
+        raise AssertionError(f"dataformats={dataformats!r} has a letter twice")
+    if not len(shape) == len(dataformats) == len(wanted):
+        raise AssertionError(f"dataformats={dataformats!r} does not fit shape {tuple(shape)}")
+    # As in the originals, the last axis may have any name.
+    order = [dataformats.upper().find(letter) % len(wanted) for letter in wanted]
+    if len(set(order)) != len(order):
+        raise ValueError(f"dataformats={dataformats!r} is not an order of {wanted}")
+    return order
+
+
+def check_size(height: float, width: float) -> None:
+    """Refuses an empty or oversized picture, before anything is allocated for it."""
+    if not (height >= 1 and width >= 1):
+        raise ValueError(f"the image is empty: {height} by {width} pixels")
+    if height * width > _native.MAX_PIXELS:
+        size = f"{height} by {width} pixels"
+        raise ValueError(f"an image of {size} is over the limit of {_native.MAX_PIXELS} pixels")
+
+
+def grid(values: Any, dataformats: str, most_columns: int) -> tuple[NDArray[Any], int, int]:
+    """One image or a batch as an NHWC array, and the rows and columns that it fills."""
+    values = _arrays.shaped(values)
+    wanted = {2: "HW", 3: "HWC"}.get(len(dataformats), "NHWC")
+    order = axis_order(values.shape, dataformats, wanted)
+    sizes = {letter: values.shape[axis] for letter, axis in zip(wanted, order, strict=True)}
+    count, height, width, channels = (sizes.get(letter, 1) for letter in "NHWC")
+    if "N" in sizes and channels not in (1, 3, 4):
+        raise AssertionError(f"a batch of images has 1, 3 or 4 channels, not {channels}")
+    if not 1 <= channels <= 4:
+        shape = f"shape {tuple(values.shape)} as {dataformats}"
+        raise TypeError(f"an image has 1 to 4 channels, and {shape} has {channels}")
+    if not count:
+        raise ZeroDivisionError("the batch has no image")
+    columns = min(count, most_columns)
+    rows = -(-count // columns)
+    check_size(rows * height, columns * width)
+    images = _arrays.to_numpy(values).transpose(order)
+    return images.reshape(count, height, width, channels), rows, columns
+
+
+def tiled(images: NDArray[Any], rows: int, columns: int) -> NDArray[np.uint8]:
+    """`native` NHWC images on a grid, as one HWC array."""
+    samples, shape = _native.tile(images, rows, columns)
+    return np.frombuffer(samples, np.uint8).reshape(shape)
+
+
+def png(image: NDArray[np.uint8]) -> bytes:
+    """An HWC array as a PNG file."""
+    return _native.png(image[None], 1, 1)[0]
