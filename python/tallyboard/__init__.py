@@ -2,8 +2,19 @@
 
 from tallyboard import _native
 from tallyboard._histogram import Histogram, histc, histogram
+from tallyboard._install import install, uninstall
 from tallyboard._native import TallyboardWarning
-from tallyboard.writer import FileWriter, SummaryWriter
+from tallyboard.writer import FileWriter, RecordWriter, SummaryWriter
 
-__all__ = ["FileWriter", "Histogram", "SummaryWriter", "TallyboardWarning", "histc", "histogram"]
+__all__ = [
+    "FileWriter",
+    "Histogram",
+    "RecordWriter",
+    "SummaryWriter",
+    "TallyboardWarning",
+    "histc",
+    "histogram",
+    "install",
+    "uninstall",
+]
 __version__ = _native.VERSION

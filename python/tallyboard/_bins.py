@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tallyboard import _arrays, _native, _tensors
 DEFAULT = _native.Bins.tensorflow()
 
 # numpy's rules whose number of bins to the range follows from the number of values alone.
-_BY_SIZE = {
+_BY_SIZE: dict[str, Callable[[int], float]] = {
     "sqrt": np.sqrt,
     "sturges": lambda size: np.log2(size) + 1.0,
     "rice": lambda size: 2.0 * size ** (1.0 / 3),
@@ -31,7 +32,7 @@ def rule(bins: Any) -> _native.Bins | str:
             return bins
         names = ", ".join(["tensorflow", *_BY_SIZE, *_BY_VALUES])
         raise ValueError(f"bins={bins!r} is not one of {names}")
-    if isinstance(bins, (list, tuple, range)) or getattr(bins, "ndim", 0):
+    if isinstance(bins, (list, tuple, range)) or getattr(bins, "ndim", 0) > 0:
         return _explicit(bins)
     return _native.Bins.equal(count(bins))
 

@@ -1,0 +1,83 @@
+"""wandb and ClearML, offline, capture from tallyboard what they capture from the originals."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.frameworks
+
+LOG = """
+import numpy as np
+for step in range(3):
+    writer.add_scalar("loss", 1 / (step + 1), step)
+    writer.add_scalars("pair", {"a": step}, step)
+writer.add_histogram("weights", np.arange(9.0), 3)
+writer.add_image("picture", np.zeros((3, 4, 4)), 3)
+writer.close()
+"""
+
+
+def run(script, home):
+    home.mkdir()
+    (home / "train.py").write_text(script)
+    environment = {**os.environ, "HOME": str(home), "CLEARML_OFFLINE_MODE": "1"}
+    environment |= {
+        "CLEARML_CACHE_DIR": str(home / "cache"),
+        "CLEARML_SUPPRESS_UPDATE_MESSAGE": "1",
+    }
+    result = subprocess.run(
+        [sys.executable, "train.py"], cwd=home, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def wandb_history(home, module):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    script = f"""
+import wandb
+from {module} import SummaryWriter
+wandb.init(sync_tensorboard=True, settings=wandb.Settings(x_disable_stats=True))
+writer = SummaryWriter("logs")
+{LOG}
+wandb.finish()
+"""
+    run(script, home)
+    [path] = home.glob("wandb/offline-run-*/*.wandb")
+    # A LevelDB log, here within its first block: 7 bytes of header, then checksum, length, type.
+    data, found = path.read_bytes()[7:], set()
+    while data:
+        length = int.from_bytes(data[4:6], "little")
+        for item in Record.FromString(data[7 : 7 + length]).history.item:
+            key = item.key or ".".join(item.nested_key)
+            if not key.startswith("_"):
+                found.add((key, item.value_json if key.endswith(("loss", "pair")) else None))
+        data = data[7 + length :]
+    return found
+
+
+def test_wandb(tmp_path):
+    ours = wandb_history(tmp_path / "ours", "tallyboard")
+    assert ours == wandb_history(tmp_path / "theirs", "torch.utils.tensorboard")
+    assert len([key for key, _ in ours if key.endswith(("loss", "pair"))]) == 6
+
+
+def clearml_reports(home, module, task_first):
+    start = ['task = clearml.Task.init("p", "t", auto_resource_monitoring=False)']
+    start.insert(task_first, f'from {module} import SummaryWriter; writer = SummaryWriter("logs")')
+    lines = ["import torch", *start, LOG, "task.close()"]
+    run("\n".join(lines).replace("task = ", "import clearml; task = "), home)
+    [path] = home.rglob("metrics.jsonl")
+    reports = [report for line in path.read_text().splitlines() for report in json.loads(line)]
+    fields = ["type", "metric", "variant", "iter", "value"]
+    return sorted(str([report.get(field) for field in fields]) for report in reports)
+
+
+def test_clearml_whether_the_task_or_the_writer_comes_first(tmp_path):
+    theirs = clearml_reports(tmp_path / "theirs", "torch.utils.tensorboard", True)
+    assert len([report for report in theirs if "scalar" in report]) == 6
+    assert clearml_reports(tmp_path / "task", "tallyboard", True) == theirs
+    assert clearml_reports(tmp_path / "writer", "tallyboard", False) == theirs
