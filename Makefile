@@ -1,15 +1,18 @@
 # Every target sets up what it needs in .venv, at the versions of constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+GROUPS := build test frameworks browser wheel
+ACTIVE := VIRTUAL_ENV="$(CURDIR)/.venv" PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --constraints constraints.txt
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # These settings make a current numpy slower, which would flatter the ratios.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: build demo test test-frameworks lint format bench lock
+.PHONY: build demo test test-frameworks test-browser test-installs test-platforms
+.PHONY: lint lint-workflows format bench sweep wheel lock
 
 build: .venv/has-build
-	VIRTUAL_ENV=$(CURDIR)/.venv PATH="$(CURDIR)/$(BIN):$$PATH" maturin develop --release --uv --quiet
+	$(ACTIVE) maturin develop --release --uv --quiet
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -21,6 +24,15 @@ test: build .venv/has-test
 test-frameworks: build .venv/has-test .venv/has-frameworks
 	$(BIN)/pytest -m frameworks
 
+test-browser: build .venv/has-test .venv/has-browser
+	$(BIN)/pytest -m browser
+
+test-installs: wheel
+	scripts/test-installs.sh
+
+test-platforms:
+	scripts/test-platforms.sh
+
 lint: build .venv/has-test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -28,17 +40,36 @@ lint: build .venv/has-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+lint-workflows: target/actionlint
+	PATH="$(CURDIR)/$</bin:$$PATH" actionlint
+
 format: .venv/has-test
 	cargo fmt --all
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: build .venv/has-test
+bench: build .venv/has-test $(if $(REAL_WEIGHTS),.venv/has-frameworks)
+	cargo build --quiet --locked --release --package tallyboard-reference
 	$(BENCH) -m pytest benches --quiet --benchmark-columns=median,iqr,min,rounds $(ARGS)
+
+sweep: build .venv/has-test
+	$(BENCH) benches/sweep.py docs/speedup.svg
+
+# zig links against an old glibc, whatever this machine has.
+wheel: .venv/has-build .venv/has-wheel
+	rm -rf dist
+	$(ACTIVE) maturin build --release --zig --compatibility manylinux2014 --auditwheel check \
+		--target-dir target/wheel --out dist
+	$(ACTIVE) maturin sdist --out dist
+	$(BIN)/auditwheel show dist/*.whl | tr '\n' ' ' | grep -o 'platform tag: *"manylinux_2_17_[^"]*"'
+	$(BIN)/abi3audit --strict --summary dist/*.whl
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group build --group test --group frameworks pyproject.toml -o constraints.txt
+		--all-extras $(GROUPS:%=--group %) pyproject.toml -o constraints.txt
+
+target/actionlint:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge actionlint shellcheck
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs the wheel, the sdist and the git checkout with pip, each in a clean environment outside
+# the checkout, and runs the main job there. Run by `make test-installs`.
+set -euo pipefail
+checkout=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+unset PYO3_PYTHON VIRTUAL_ENV
+cd "$scratch"
+
+# Usage: check NAME REQUIREMENT PATH_TO_USE
+check() {
+    echo "== installing from the $1"
+    "$checkout/.venv/bin/python" -m venv "$1"
+    PATH=$3 "$1/bin/pip" install --quiet --constraint "$checkout/constraints.txt" "$2"
+    "$1/bin/python" -c 'import importlib.util as u; assert not u.find_spec("torch")'
+    PATH=$3 "$1/bin/python" -I "$checkout/scripts/check_installed.py"
+}
+
+# With nothing on the path but the environment itself, there is no cargo to fall back on.
+check wheel "$(echo "$checkout"/dist/*.whl)" "$scratch/wheel/bin"
+export CARGO_TARGET_DIR=$scratch/target
+check sdist "$(echo "$checkout"/dist/*.tar.gz)" "$PATH"
+check repository "git+file://$checkout" "$PATH"
