@@ -66,7 +66,7 @@ impl Files {
             let turn = self.family.take_turn();
             self.found_deleted |= self.state.follow(&turn, Duration::ZERO);
             match self.state.file_for(&turn, &[]) {
-                Err(error) if is_not_found(&error) && attempts.next().is_some() => {}
+                Err(error) if may_be_deletion(&error) && attempts.next().is_some() => {}
                 result => return result.map(|handle| handle.path.clone()),
             }
         }
@@ -87,7 +87,7 @@ impl Files {
             done += written;
             match result {
                 Ok(()) => {}
-                Err(error) if is_not_found(&error) && attempts.next().is_some() => {}
+                Err(error) if may_be_deletion(&error) && attempts.next().is_some() => {}
                 Err(error) => return (done, Err(error)),
             }
         }
@@ -105,8 +105,10 @@ impl Files {
     }
 }
 
-fn is_not_found(error: &Error) -> bool {
-    matches!(error, Error::Io { source, .. } if source.kind() == ErrorKind::NotFound)
+/// `create_dir_all` says `AlreadyExists` if a directory goes between its two looks at it.
+fn may_be_deletion(error: &Error) -> bool {
+    let kinds = [ErrorKind::NotFound, ErrorKind::AlreadyExists];
+    matches!(error, Error::Io { source, .. } if kinds.contains(&source.kind()))
 }
 
 impl State {
