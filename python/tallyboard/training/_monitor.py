@@ -214,6 +214,7 @@ class Monitor:
         """The values of a step, found from cause to effect so that divergence names the cause."""
         findings = Findings(self._divergence, self._warner)
         if self._watcher is not None:
+            wanted = self._watcher.settle(wanted)
             samples = self._watcher.read_forward(wanted, findings)
             batch_size = samples if batch_size is None else batch_size
         values = {}

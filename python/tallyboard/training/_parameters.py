@@ -45,7 +45,7 @@ class Parameters:
 class Update:
     """What was seen of one step of the optimizer."""
 
-    learning_rates: dict[int, float]
+    learning_rates: dict[int, float] = field(default_factory=dict)
     gradients: Results = field(default_factory=dict)
     changes: Results = field(default_factory=dict)
 
@@ -81,10 +81,15 @@ class OptimizerProbe:
         while not armed and self._handles:
             self._handles.pop().remove()
 
-    def take(self) -> Update | None:
-        """The last step since the previous call, if there was one."""
+    @property
+    def has_stepped(self) -> bool:
+        """Whether there is a step to `take`."""
+        return self._update is not None
+
+    def take(self) -> Update:
+        """The last step since the previous call; empty if there was none."""
         update, self._update = self._update, None
-        return update
+        return update or Update()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._gradients, self._before = None, {}

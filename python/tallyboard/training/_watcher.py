@@ -14,6 +14,7 @@ Wanted = frozenset[str]
 
 _FROM_UPDATE = frozenset({"learning_rates", "gradients", "gradient_norms", "update_ratios"})
 _FROM_WEIGHTS = frozenset({"weights", "weight_statistics", "update_ratios"})
+_FROM_FORWARD = frozenset({"activations", "images"})
 _FROM_INPUTS = frozenset({"batch_size", "speed", "images"})
 
 
@@ -33,7 +34,8 @@ class Watcher:
         if model is not None and writes:
             self._inputs, self._activations = InputProbe(model), ActivationProbe(model, reducer)
         self._armed_for: Wanted = frozenset()
-        # What was due while the optimizer did not step, as in accumulation or after an overflow.
+        # What was due but could not be seen: the optimizer did not step, as in accumulation or
+        # after an overflow, or the steps jumped and the hooks were not there yet.
         self.owed: Wanted = frozenset()
 
     def arm(self, expected: Wanted) -> None:
@@ -58,6 +60,15 @@ class Watcher:
             if probe is not None:
                 probe.take()
 
+    def settle(self, due: Wanted) -> Wanted:
+        """What can be logged now of what is due or owed. The rest is owed."""
+        wanted = due | self.owed
+        self.owed = (wanted & _FROM_FORWARD) - self._armed_for
+        if self._optimizer is not None:
+            seen = self._armed_for if self._optimizer.has_stepped else frozenset()
+            self.owed |= (wanted & _FROM_UPDATE) - seen
+        return wanted - self.owed
+
     def read_forward(self, wanted: Wanted, findings: Findings) -> int | None:
         """Adds the activations and images. Returns the number of samples, if it was seen."""
         if self._inputs is None or self._activations is None:
@@ -67,15 +78,19 @@ class Watcher:
             findings.add_histograms("activations", findings.usable("activations", activations))
         if "images" in wanted and images is not None:
             findings.values["inputs"] = images
-        elif "images" in wanted & self._armed_for:
+        elif "images" in wanted:
             message = "the model was not seen to take a first tensor of shape (N, 1 or 3, H, W)"
             self._warner.warn("inputs", "skipped", f"no images are logged: {message}")
         return samples
 
     def read_parameters(self, wanted: Wanted, findings: Findings) -> None:
         """Adds what concerns the gradients, the weights and the optimizer."""
-        update, wanted = self._take_update(wanted)
-        gradients = findings.usable("gradients", update.gradients) if wanted else {}
+        if self._optimizer is None:
+            wanted -= {"update_ratios"}
+            update = self._without_optimizer(wanted)
+        else:
+            update = self._optimizer.take()
+        gradients = findings.usable("gradients", update.gradients)
         weights: Cores = {}
         if wanted & _FROM_WEIGHTS:
             reducer = self._reducer if "weights" in wanted else self._reducer.statistics_only()
@@ -94,23 +109,15 @@ class Watcher:
         if "update_ratios" in wanted:
             findings.add_update_ratios(update.changes, weights)
 
-    def _take_update(self, wanted: Wanted) -> tuple[Update, Wanted]:
-        """The optimizer's step, and what can be logged now. The rest waits for its next step."""
-        if self._optimizer is None:
-            return self._without_optimizer(wanted), wanted - {"update_ratios"}
-        update, wanted = self._optimizer.take(), wanted | self.owed
-        self.owed = (wanted & _FROM_UPDATE) - (self._armed_for if update else frozenset())
-        return update or Update({}), wanted - self.owed
-
     def _without_optimizer(self, wanted: Wanted) -> Update:
         reducer = self._for_gradients(wanted)
         if reducer is None:
-            return Update({})
+            return Update()
         gradients = self._parameters.gradients(reducer)
         if not gradients and any(p.requires_grad for p in self._parameters.current().values()):
             message = "there are none at on_batch_end; pass the optimizer to the Monitor"
             self._warner.warn("gradients", "skipped", message)
-        return Update({}, gradients)
+        return Update(gradients=gradients)
 
     def _for_gradients(self, wanted: Wanted) -> Reducer | None:
         if "gradients" in wanted:

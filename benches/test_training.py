@@ -1,0 +1,147 @@
+"""What a Monitor adds to a training step, beside the same logging through torch's writer."""
+
+import statistics
+import time
+from contextlib import ExitStack
+
+import pytest
+import torch
+from torch import nn
+
+from tallyboard.training import Monitor
+
+from harness.writers import OURS, open_writer
+
+VOCABULARY, WIDTH, LAYERS, BATCH, LENGTH = 1024, 256, 4, 8, 32
+ROUNDS = 40
+FLOOR = 15
+IDLE_LIMIT = 5e-6
+NOT_HISTOGRAMS = (
+    *("learning_rates", "batch_size", "speed", "memory"),
+    *("weight_statistics", "gradient_norms", "update_ratios"),
+)
+
+
+class Training:
+    """A small transformer that learns to copy its input."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True)
+        self.model = nn.Sequential(
+            nn.Embedding(VOCABULARY, WIDTH),
+            nn.TransformerEncoder(layer, LAYERS),
+            nn.Linear(WIDTH, VOCABULARY),
+        )
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+        self.steps = 0
+
+    def step(self):
+        self.steps += 1
+        tokens = torch.randint(VOCABULARY, (BATCH, LENGTH))
+        self.optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(self.model(tokens).flatten(0, 1), tokens.flatten())
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
+def with_monitor(training, directory, closing, **options):
+    monitor = Monitor(directory, training.model, training.optimizer, **options)
+    closing.enter_context(monitor)
+
+    def step():
+        loss = training.step()
+        monitor.on_batch_end(training.steps, {"loss": loss})
+
+    return step
+
+
+def with_torch_writer(training, closing):
+    """The same tensors as the Monitor's, in as many fitted bins: numpy is faster with those."""
+    writer = closing.enter_context(open_writer("torch"))
+
+    def log(tag, values):
+        writer.add_histogram(tag, values, training.steps, bins=128)
+
+    def hook(name):
+        return lambda _, __, out: log(name, out[0] if isinstance(out, tuple) else out)
+
+    for name, module in training.model.named_modules():
+        if list(module.parameters(recurse=False)) or not list(module.children()):
+            module.register_forward_hook(hook(f"activations/{name}"))
+
+    def step():
+        writer.add_scalar("loss", training.step().item(), training.steps)
+        for name, parameter in training.model.named_parameters():
+            log(f"weights/{name}", parameter)
+            log(f"gradients/{name}", parameter.grad)
+        writer.flush()
+
+    return step
+
+
+def interleaved(variants):
+    """Seconds of each variant in each round. Taking turns spreads slow spells over all of them."""
+    seconds = {name: [] for name in variants}
+    for turn in range(-3, ROUNDS):
+        names = list(variants)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            started = time.perf_counter()
+            variants[name]()
+            if turn >= 0:
+                seconds[name].append(time.perf_counter() - started)
+    return seconds
+
+
+def test_step_with_all_histograms(tmp_path, note):
+    every_step = {"summary_interval": 1, "distribution_interval": 1}
+    with ExitStack() as closing:
+        variants = {
+            "no logging": Training().step,
+            OURS: with_monitor(
+                Training(), tmp_path / "histograms", closing, skip=NOT_HISTOGRAMS, **every_step
+            ),
+            "torch": with_torch_writer(Training(), closing),
+            f"{OURS}, all statistics too": with_monitor(
+                Training(), tmp_path / "all", closing, **every_step
+            ),
+        }
+        seconds = interleaved(variants)
+    added = {
+        name: statistics.median(a - b for a, b in zip(times, seconds["no logging"], strict=True))
+        for name, times in seconds.items()
+    }
+    size = sum(parameter.numel() for parameter in Training().model.parameters())
+    note(f"\n| Transformer of {size / 1e6:.1f}M parameters | Step | Added |\n|---|---|---|")
+    for name, times in seconds.items():
+        note(f"| {name} | {statistics.median(times) * 1e3:.1f} ms | {added[name] * 1e3:.1f} ms |")
+    missed = "" if added[OURS] * FLOOR <= added["torch"] else ", missed"
+    note(
+        f"\nAdded time: 1/{added['torch'] / added[OURS]:.1f} of torch's (target 1/{FLOOR}{missed})"
+    )
+
+
+@pytest.mark.parametrize("kind", ["floats", "tensors"])
+def test_step_that_is_not_due(tmp_path, measure, note, kind):
+    race, calls, training = f"Monitor, a step that is not due, three {kind}", 10_000, Training()
+    loss = training.step()
+    metrics = dict.fromkeys(["loss", "accuracy", "aux"], loss if kind == "tensors" else loss.item())
+    rarely = {"summary_interval": 10**9, "distribution_interval": 10**9}
+    with Monitor(tmp_path, training.model, training.optimizer, **rarely) as monitor:
+        training.step()
+        monitor.on_batch_end(0, metrics)
+
+        def work():
+            for step in range(training.steps, training.steps + calls):
+                monitor.on_batch_end(step, metrics)
+            training.steps += calls
+
+        measure(race, OURS, work, calls)
+
+    def lines(seconds):
+        taken = seconds[race][OURS]
+        missed = "" if taken < IDLE_LIMIT else ", missed"
+        return [f"{race}: {taken * 1e6:.2f} µs (target {IDLE_LIMIT * 1e6:g} µs{missed})"]
+
+    note(lines)
