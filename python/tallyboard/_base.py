@@ -9,10 +9,11 @@ from __future__ import annotations
 import os
 import socket
 import time
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self
 
 from tallyboard import _native
 from tallyboard._directory import open_directory
@@ -23,8 +24,6 @@ from tallyboard._summaries import embedding, graph, histogram, pr_curve, text
 from tallyboard._summaries import figure as figures
 from tallyboard._summaries import layout as layouts
 from tallyboard._summaries.entry import Entry
-
-Kind = TypeVar("Kind", bound=FileWriter)
 
 
 class Settings(NamedTuple):
@@ -43,7 +42,7 @@ def default_log_dir(comment: str) -> str:
     return os.path.join("runs", f"{started}_{socket.gethostname()}{comment}")
 
 
-def start(writer: BaseWriter[Any], purge_step: int | None) -> None:
+def start(writer: BaseWriter, purge_step: int | None) -> None:
     """The end of a constructor: the directory and its first file exist afterwards."""
     writer.purge_step = purge_step
     writer.file_writer = writer.all_writers = None
@@ -51,7 +50,7 @@ def start(writer: BaseWriter[Any], purge_step: int | None) -> None:
     writer._get_file_writer().reopen()
 
 
-def _new_run(writer: BaseWriter[Any], settings: Settings) -> None:
+def _new_run(writer: BaseWriter, settings: Settings) -> None:
     directory = open_directory(
         settings.log_dir, flush_secs=settings.flush_secs, write_to_disk=settings.write_to_disk
     )
@@ -59,32 +58,32 @@ def _new_run(writer: BaseWriter[Any], settings: Settings) -> None:
     writer._run_settings = settings
 
 
-class BaseWriter(Generic[Kind]):
+class BaseWriter:
     """The methods whose signatures and records are the same in both originals."""
 
     purge_step: int | None
-    file_writer: Kind | None
+    file_writer: FileWriter | None
     all_writers: dict[str, FileWriter] | None
     _run: Run
     _run_settings: Settings
 
+    @abstractmethod
     def _settings(self) -> Settings:
         """Read from the attributes, which the two originals name differently."""
-        raise NotImplementedError
 
     @cached_property
     def default_bins(self) -> list[float]:
         """The edges that `bins="tensorflow"` stands for. May be assigned or changed."""
         return _native.Bins.default_edges()
 
-    def _get_file_writer(self) -> Kind:
+    def _get_file_writer(self) -> FileWriter:
         file_writer = self.file_writer
         if file_writer is None or self.all_writers is None:
             # A directory that was assigned since takes effect now, as in the originals.
             if (settings := self._settings()) != self._run_settings:
                 self._run.close()
                 _new_run(self, settings)
-            file_writer = self.file_writer = cast(Kind, self._run.main)
+            file_writer = self.file_writer = self._run.main
             self.all_writers = {file_writer.get_logdir(): file_writer}
         return file_writer
 
@@ -146,6 +145,7 @@ class BaseWriter(Generic[Kind]):
             step, moment = file_writer._with_defaults(global_step, walltime)
             text.write(file_writer.event_writer.active_log(), tag, text_string, step, moment)
 
+    @abstractmethod
     def add_image(
         self,
         tag: str,
@@ -154,8 +154,7 @@ class BaseWriter(Generic[Kind]):
         walltime: float | None = None,
         dataformats: str = "CHW",
     ) -> None:
-        """Logs an image."""
-        raise NotImplementedError
+        """Logs an image. The originals differ in its tag and its rounding."""
 
     def add_figure(
         self,

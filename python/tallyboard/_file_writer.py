@@ -14,6 +14,8 @@ class FileWriter:
     """
 
     _run_metadata_tag = "step1"
+    # The step and the time of an open `use_metadata` block, which only tensorboardX's form has.
+    _defaults: tuple[Any, Any] | None = None
 
     def __init__(
         self,
@@ -33,8 +35,11 @@ class FileWriter:
         return self
 
     def _with_defaults(self, step: Any, walltime: Any) -> tuple[Any, Any]:
-        """For tensorboardX's writer, which can fill in what a call leaves out."""
-        return step, walltime
+        default_step, default_time = self._defaults or (None, None)
+        return (
+            default_step if step is None else step,
+            default_time if walltime is None else walltime,
+        )
 
     def get_logdir(self) -> str:
         """The directory that is written to."""

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,11 @@ class Run:
         if (writer := self._writers.get(key)) is not None:
             yield writer
             return
-        with closing(EventWriter(self.directory.child(key), self._suffix)) as events:
+        events = EventWriter(self.directory.child(key), self._suffix)
+        try:
             yield self._kind._over(events)
+        finally:
+            events.finish_file()
 
     def _relative(self, name: str) -> str:
         """Scripts name the run itself by its absolute path, or as `../<run>`."""
@@ -76,10 +79,10 @@ class Run:
 
     def close(self) -> None:
         """Closes every log and then the directory, even if one of them fails."""
-        with ExitStack() as stack:
-            stack.callback(self.directory.close)
+        with ExitStack() as closing:
+            closing.callback(self.directory.close)
             for writer in self._writers.copy().values():
-                stack.callback(writer.event_writer.finish_file)
+                closing.callback(writer.event_writer.finish_file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy that purged again would erase what the original has logged since.

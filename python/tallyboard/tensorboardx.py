@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 from tallyboard import _arrays, _base, _file_writer, _native, _record_writer
 from tallyboard._problems import INPUT_ERRORS, naming, tagged
@@ -55,8 +55,6 @@ class FileWriter(_file_writer.FileWriter):
     """Writes protobuf events to one directory. Messages may be tensorboard's or tensorboardX's."""
 
     _run_metadata_tag = "profiler"
-    # The step and the time of the `use_metadata` block that is open.
-    _defaults: tuple[Any, Any] | None = None
 
     def __init__(
         self,
@@ -66,13 +64,6 @@ class FileWriter(_file_writer.FileWriter):
         filename_suffix: str = "",
     ) -> None:
         super().__init__(logdir, max_queue, flush_secs, filename_suffix)
-
-    def _with_defaults(self, step: Any, walltime: Any) -> tuple[Any, Any]:
-        default_step, default_time = self._defaults or (None, None)
-        return (
-            default_step if step is None else step,
-            default_time if walltime is None else walltime,
-        )
 
     def add_openvino_graph(self, graph: Any, walltime: float | None = None) -> None:
         """Logs a GraphDef."""
@@ -130,7 +121,7 @@ class TorchVis:
         raise NotImplementedError("tallyboard has no TorchVis or Visdom: use a SummaryWriter")
 
 
-class SummaryWriter(_base.BaseWriter[FileWriter]):
+class SummaryWriter(_base.BaseWriter):
     """`tallyboard.SummaryWriter` with tensorboardX's arguments, tags and directories.
 
     In the tags of scalars, histograms, images and videos, all but letters, digits and `_-./`
@@ -383,7 +374,8 @@ class SummaryWriter(_base.BaseWriter[FileWriter]):
 
     def add_openvino_graph(self, xmlname: Any) -> None:
         """Logs the graph of an OpenVINO XML file."""
-        self._get_file_writer().add_openvino_graph(graph_files.from_openvino(xmlname))
+        file_writer = cast(FileWriter, self._get_file_writer())
+        file_writer.add_openvino_graph(graph_files.from_openvino(xmlname))
 
     @contextmanager
     def use_metadata(
@@ -393,5 +385,6 @@ class SummaryWriter(_base.BaseWriter[FileWriter]):
 
         As in tensorboardX, it does not reach `add_scalars`, `add_hparams` or `add_embedding`.
         """
-        with self._get_file_writer().use_metadata(global_step=global_step, walltime=walltime):
+        file_writer = cast(FileWriter, self._get_file_writer())
+        with file_writer.use_metadata(global_step=global_step, walltime=walltime):
             yield self

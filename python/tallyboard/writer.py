@@ -26,7 +26,7 @@ from tallyboard._summaries import tensor as tensors
 __all__ = ["FileWriter", "RecordWriter", "SummaryWriter"]
 
 
-class SummaryWriter(_base.BaseWriter[FileWriter]):
+class SummaryWriter(_base.BaseWriter):
     """Writes TensorBoard event files. When an `add_*` call returns, its record is with the OS.
 
     Args:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tallyboard import _arrays
+from tallyboard import _arrays, _tensors
 from tallyboard._run import Run
 from tallyboard._summaries import pixels
 from tallyboard._summaries.entry import Entry
@@ -62,6 +62,8 @@ def _point_table(points: NDArray[Any]) -> bytes:
 
 
 def _label_table(labels: Any, header: Any) -> bytes:
+    if _tensors.is_tensor(labels):
+        labels = _arrays.to_numpy(labels)  # In one transfer, if they are on a device.
     if header is None or not len(header):
         rows = [[label] for label in labels]
     else:
@@ -110,7 +112,7 @@ def _add_to_config(entry: Entry, run: Run, listing: dict[str, Any]) -> None:
         listed |= {name: EmbeddingInfo(**fields) for name, fields in own.items()}
         config.ClearField("embeddings")
         config.embeddings.extend(listed.values())
-        run.directory.write_file(_CONFIG, text_format.MessageToBytes(config))
+        run.directory.write_file(_CONFIG, text_format.MessageToString(config).encode())
         written = own
 
 

@@ -73,7 +73,7 @@ def records(
 
 
 def check_dicts(hparams: object, metrics: object) -> None:
-    """Refuses other mappings, as both originals do."""
+    """Refuses anything but two dicts."""
     if not (isinstance(hparams, dict) and isinstance(metrics, dict)):
         kinds = f"{type(hparams).__name__} and {type(metrics).__name__}"
         raise TypeError(f"hparam_dict and metric_dict must be dicts, not {kinds}")

@@ -1,6 +1,8 @@
 """Videos, which TensorBoard shows as animated GIFs."""
 
 import io
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,14 +37,25 @@ def write(
     columns = (1 << (count - 1).bit_length()) // rows
     height, width = rows * height, columns * width
     _check_size(length, height, width)
-    first, *rest = (
+    frames = (
         _with_palette(pixels.tiled(pixels.native(images, narrowing), rows, columns))
         for images in _arrays.to_numpy(values).transpose(order)
     )
     hundredths = round(min(max(100 / float(fps), _SHORTEST_FRAME), _GIF_MOST))
-    file = io.BytesIO()
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=10 * hundredths, loop=0)
-    entry.write_image(file.getvalue(), [height, width, channels])
+    entry.write_image(_gif(frames, hundredths), [height, width, channels])
+
+
+def _gif(frames: Iterator[Any], hundredths: int) -> bytes:
+    # Pillow would join equal frames too, and fail once their time overflows.
+    stills, durations = [], []
+    for _, equal in itertools.groupby(frames, lambda frame: frame.convert("RGB").tobytes()):
+        still, *repeats = equal
+        stills.append(still)
+        durations.append(10 * min((1 + len(repeats)) * hundredths, _GIF_MOST))
+    file, (first, *rest) = io.BytesIO(), stills
+    duration = durations if rest else durations[0]
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+    return file.getvalue()
 
 
 def _check_size(length: int, height: int, width: int) -> None:
