@@ -21,14 +21,14 @@ from support.stores import download
 
 def test_flush_flush_secs_and_close_each_upload_off_the_calling_thread(store, eager, spools):
     with SummaryWriter(store.url, flush_secs=float("inf")) as writer:
-        assert wait_for(lambda: store.puts)
-        writer.add_scalar("x", 1.0, 0)
-        writer.flush()
-        assert wait_for(store.steps) == [0]
-        writer.add_scalar("x", 1.0, 1)
-    assert store.steps() == [0, 1]
+        for step in (0, 1):
+            writer.add_scalar("x", 1.0, step)
+            writer.flush()
+            assert wait_for(lambda step=step: step in store.steps())
+        writer.add_scalar("x", 1.0, 2)
+    assert store.steps() == [0, 1, 2]
     with SummaryWriter(store.url, flush_secs=0.01) as writer:
-        for step in (2, 3):
+        for step in (3, 4):
             writer.add_scalar("x", 1.0, step)
             assert wait_for(lambda step=step: step in store.steps())
     assert threading.current_thread() not in store.threads
@@ -58,7 +58,7 @@ def test_closing_one_file_writer_leaves_the_others_working(store):
     assert store.steps("m", "m_a") == [0, 1]
 
 
-def test_the_file_that_frameworks_upload_is_local_and_whole(store):
+def test_the_file_that_frameworks_upload_is_local_and_whole(store, eager):
     with SummaryWriter(store.url) as writer:
         for step in range(2):
             writer.add_scalar("x", 1.0, step)
@@ -93,6 +93,7 @@ def test_a_store_that_hangs_stalls_only_close_and_not_for_ever(store, eager, spo
     entered, answer = threading.Event(), threading.Event()
     store.before_put = lambda name: (entered.set(), answer.wait())
     writer = SummaryWriter(store.url)
+    writer.flush()
     assert entered.wait(60)
     monkeypatch.setattr(uploader, "PATIENCE", 0.05)
     threads = threading.active_count()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tallyboard import SummaryWriter
-from tallyboard._remote import objects
+from tallyboard._remote import objects, uploader
 
 from support.events import event_files, read_events, read_file, read_values
 from support.server import wait_for
@@ -37,6 +37,7 @@ def test_an_upload_after_every_step_stays_within_the_bounds(store, eager, ending
     uploads = queue.SimpleQueue()
     store.after_put = uploads.put
     with SummaryWriter(store.url) as writer:
+        writer.flush()
         uploads.get(timeout=60)
         for step in range(80):
             writer.add_text("t", "x" * characters, step)
@@ -62,6 +63,16 @@ def test_fifty_flushes_in_a_row_send_the_log_about_once(store):
     assert store.bytes_sent <= 4 * size
     assert count <= 2
     assert store.steps() == list(range(5000))
+
+
+def test_a_day_of_flushing_uploads_every_ten_seconds():
+    age, uploads = 0.0, 0
+    while age < 86_400:
+        uploads += 1
+        assert uploads <= 45 + age / 10
+        pause = uploader.pause_between_flushes(age)
+        assert pause <= 10
+        age += pause
 
 
 @pytest.mark.filterwarnings("ignore::tallyboard.TallyboardWarning")

@@ -26,7 +26,7 @@ from tallyboard._remote.transfer import Transfer
 
 # A caller waits this long for a store that makes no progress.
 PATIENCE = 60.0
-# The pause between uploads for `flush` is a tenth of the writer's age, within these limits.
+# The limits of the pause between two uploads that `flush` asks for.
 SHORTEST_PAUSE = 0.5
 LONGEST_PAUSE = 10.0
 # The pause after a failure doubles up to this.
@@ -201,7 +201,7 @@ class Uploader:
                 continue
             if self._flushed:
                 self._flushed = False
-                next_flush = now + min(max((now - self._born) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
+                next_flush = now + pause_between_flushes(age=now - self._born)
             closing = self._closed
             failure = self._attempt(closing=closing)
             if failure is None:
@@ -302,6 +302,11 @@ class Uploader:
             raise outcome[0]
         result: _Result = outcome[0]
         return result
+
+
+def pause_between_flushes(age: float) -> float:
+    """Short while someone is likely to be watching a new run, and longer over weeks."""
+    return min(max(age / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
 
 
 def finish_uploads() -> None:
