@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
+use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::family::{Family, Turn};
@@ -18,6 +19,8 @@ const DELETION_CHECK: Duration = Duration::from_millis(1);
 const REPLACEMENT_CHECK: Duration = Duration::from_millis(500);
 /// Only a deletion at the same instant makes an attempt fail.
 const DIRECTORY_ATTEMPTS: usize = 10;
+/// A directory that is being removed can neither be written to nor made again.
+const DIRECTORY_PAUSE: Duration = Duration::from_millis(2);
 /// Only a process that races for the same name at the same instant makes an attempt fail.
 const NAME_ATTEMPTS: usize = 100;
 
@@ -66,7 +69,9 @@ impl Files {
             let turn = self.family.take_turn();
             self.found_deleted |= self.state.follow(&turn, Duration::ZERO);
             match self.state.file_for(&turn, &[]) {
-                Err(error) if may_be_deletion(&error) && attempts.next().is_some() => {}
+                Err(error) if may_be_deletion(&error) && attempts.next().is_some() => {
+                    sleep(DIRECTORY_PAUSE)
+                }
                 result => return result.map(|handle| handle.path.clone()),
             }
         }
@@ -87,7 +92,9 @@ impl Files {
             done += written;
             match result {
                 Ok(()) => {}
-                Err(error) if may_be_deletion(&error) && attempts.next().is_some() => {}
+                Err(error) if may_be_deletion(&error) && attempts.next().is_some() => {
+                    sleep(DIRECTORY_PAUSE)
+                }
                 Err(error) => return (done, Err(error)),
             }
         }
