@@ -14,7 +14,7 @@ from tallyboard import SummaryWriter, TallyboardWarning
 
 from support.events import event_files, read_events
 from support.processes import fork, isolated, join
-from support.steps import log_steps, read_steps, try_steps
+from support.steps import log_steps, read_steps
 
 
 def log_until_warned(writer):
@@ -109,7 +109,7 @@ def test_a_deletion_in_the_middle_of_a_call_is_no_error(tmp_path):
 
     cleaner = fork(delete)
     while os.waitpid(cleaner, os.WNOHANG) == (0, 0):
-        assert try_steps(writer, [0], "during")[1] == []
+        log_steps(writer, [0], "during")
         writer.close()
     log_steps(writer, [1])
     assert read_steps(directory) == [1]

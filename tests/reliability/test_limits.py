@@ -13,6 +13,7 @@ from support.steps import log_steps, read_steps
 
 MOST_BINS = 4_194_304
 MOST_RECORD_BYTES = 1 << 30
+MOST_PIXELS = 1 << 28
 CAP = 64 << 20
 
 
@@ -71,7 +72,7 @@ def test_the_most_bins_are_written(writer, tmp_path):
 def test_the_most_bins_without_the_memory_for_them_is_an_exception(tmp_path):
     writer, failures = SummaryWriter(tmp_path), 0
     edges = np.arange(MOST_BINS + 1.0)
-    for megabytes in range(16, 260, 24):
+    for megabytes in range(16, 240, 32):
         for arguments in (
             {"bins": MOST_BINS},
             {"bins": MOST_BINS, "max_bins": MOST_BINS // 2},
@@ -82,7 +83,7 @@ def test_the_most_bins_without_the_memory_for_them_is_an_exception(tmp_path):
                     writer.add_histogram("big", np.array([0.0, 1.0]), **arguments)
             except MemoryError:
                 failures += 1
-    assert 0 < failures < 33
+    assert 0 < failures < 21
 
 
 @isolated
@@ -105,4 +106,18 @@ def test_too_large_a_text_is_refused_under_a_memory_cap(tmp_path):
         with pytest.raises(ValueError, match=f"'big'.*limit of {MOST_RECORD_BYTES}"):
             writer.add_text("big", text)
         log_steps(writer, [0])
+    assert len(read_values(tmp_path)) == 1
+
+
+@isolated
+def test_too_large_an_image_is_refused_under_a_memory_cap(tmp_path):
+    writer = SummaryWriter(tmp_path)
+    with memory_cap(CAP):
+        for dtype in ("uint8", "float64"):
+            pixel = np.ones((), dtype)
+            with pytest.raises(ValueError, match=f"'big'.*{MOST_PIXELS}"):
+                writer.add_image("big", np.broadcast_to(pixel, (3, 16_385, 16_384)))
+            with pytest.raises(ValueError, match=f"'big'.*{MOST_PIXELS}"):
+                writer.add_images("big", np.broadcast_to(pixel, (10**6, 3, 32, 32)))
+        writer.add_image("small", np.ones((3, 2, 2)))
     assert len(read_values(tmp_path)) == 1

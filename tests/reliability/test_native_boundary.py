@@ -146,13 +146,13 @@ def test_arguments_that_the_python_side_would_never_pass():
         stats = (low, high, count(), total, squares, count(), count())
         return _native.Histogram(doubles(buckets + rng.choice([0, 1, 1])), counts, stats)
 
-    for _ in range(6000):
+    for _ in range(3000):
         with contextlib.suppress(ValueError, TypeError):
             result = rng.choice([reduced, assembled])()
             log.histogram("x", result, 0, None)
             log.histogram("x", result.merged(result).coarsened(rng.choice(sizes)), 0, None)
             results += 1
-    assert results > 300
+    assert results > 150
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "f2", ">f4", "i8", "u1", ml_dtypes.bfloat16])

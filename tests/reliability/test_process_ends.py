@@ -118,6 +118,7 @@ def log_during_shutdown(directory):
             writer.close()
 
     log_steps(writer, [0])
+    writer.add_histogram("h", [1])  # numpy imports parts of itself on first use.
     atexit.register(log_steps, writer, [1])
     sys.modules["__main__"].last = Last()
 
