@@ -58,7 +58,7 @@ def with_monitor(training, directory, closing, **options):
 
 
 def with_torch_writer(training, closing):
-    """The same tensors as the Monitor's, in as many fitted bins: numpy is faster with those."""
+    """The same tensors as the Monitor's, in as many bins over their range."""
     writer = closing.enter_context(open_writer("torch"))
 
     def log(tag, values):

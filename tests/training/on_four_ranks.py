@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -172,6 +172,13 @@ def the_writer_takes_replicated_dtensors_only(directory):
                 with pytest.raises(RuntimeError, match=r"'part'.*distributed\.histograms\(\)"):
                     add("part", part)
     assert not seen
+
+
+@check
+def flat_parameters_are_refused(directory):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="fully_shard"):
+        Monitor(directory, model)
 
 
 def train(model, directory, **options):

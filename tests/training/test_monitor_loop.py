@@ -14,6 +14,7 @@ from tallyboard.training import JsonWriter, Monitor, _resources, get_event_stora
 
 from support.events import event_files, read_file, read_scalars, read_values, run_directories
 from support.server import tensorboard, wait_for
+from support.stores import download
 
 
 @pytest.mark.parametrize(
@@ -183,6 +184,27 @@ def test_without_a_callback_there_is_one_file(tmp_path):
     assert [path.suffix for path in event_files(tmp_path / "train")] == [".mine"]
     with pytest.raises(RuntimeError, match="closed"):
         monitor.on_batch_end(3, {})
+
+
+def test_a_url_as_the_log_directory(tmp_path):
+    url = f"memory://{tmp_path.name}/run/"
+    with Monitor(url) as monitor:
+        monitor.on_batch_end(0, {"loss": 1})
+        monitor.on_batch_end(0, {"loss": 2}, train=False)
+    copy = download(url, tmp_path / "copy")
+    assert read_scalars(copy / "train", "loss") == [(0, 1)]
+    assert read_scalars(copy / "validation", "loss") == [(0, 2)]
+    with pytest.raises(ValueError, match="on_file_finished"):
+        Monitor(url, on_file_finished=print)
+
+
+def test_a_later_chdir_has_no_effect(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Monitor("logs") as monitor:
+        (tmp_path / "elsewhere").mkdir()
+        monkeypatch.chdir("elsewhere")
+        monitor.on_batch_end(0, {"loss": 1})
+    assert run_directories(tmp_path) == ["logs/train"]
 
 
 @pytest.mark.parametrize("all_ranks", [False, True])

@@ -217,6 +217,11 @@ def test_json_writer_appends_after_a_torn_line(tmp_path):
     assert [strict_json(line)["name"] for line in (whole, following)] == ["whole", "next"]
 
 
+def test_json_writer_refuses_a_url():
+    with pytest.raises(ValueError, match="local file"):
+        JsonWriter("memory://bucket/metrics.json")
+
+
 def test_torch_is_not_needed(tmp_path):
     script = """
 import sys

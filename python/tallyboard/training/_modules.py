@@ -8,6 +8,15 @@ _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
 _REPLICATORS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
+def check(model: object) -> None:
+    """Raises unless the model's parameters can be read truthfully."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"a torch module is expected as the model, not {type(model).__name__}")
+    # FSDP1's shards are plain tensors, which would be logged as if they were whole.
+    if any("_fsdp_wrapped_module" in module._modules for module in model.modules()):
+        raise TypeError("a FullyShardedDataParallel model cannot be watched; use fully_shard")
+
+
 def parameters(model: nn.Module) -> dict[str, Tensor]:
     """Each parameter that has values. A tied one comes once, under its first name."""
     found: dict[str, Tensor] = {}

@@ -47,7 +47,7 @@ class Monitor:
         on_device: As for `tallyboard.histogram`.
         on_divergence: For a NaN or infinity, "warn" once or "raise" FloatingPointError.
         on_file_finished: Called with the path of each event file once it is complete: every
-            `file_interval`, and at the end of each evaluation, epoch and run.
+            `file_interval`, and at the end of each evaluation, epoch and run. Not with a URL.
         file_interval: See `on_file_finished`.
         all_ranks: Whether each rank writes, to `rank<N>/` below `log_dir`, or only rank zero.
         extra_writers: Given "train" or "validation", returns further writers for that run.
@@ -90,13 +90,14 @@ class Monitor:
 
         rank = _runs.rank()
         writes = all_ranks or rank == 0
+        root = _runs.root(log_dir, on_file_finished is not None)
+        if all_ranks:
+            root += f"/rank{rank}"
         self._watcher: Watcher | None = None
         if model is not None or optimizer is not None:
             from tallyboard.training import _watcher
 
             self._watcher = _watcher.Watcher(model, optimizer, reducer, writes, self._warner)
-
-        root = (str(log_dir).rstrip("/") if str(log_dir) else ".") + (f"/rank{rank}" * all_ranks)
 
         def open_run(name: str) -> tuple[_runs.RunWriter, EventStorage]:
             directory = f"{root}/{name}" if writes else None

@@ -3,8 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from tallyboard._remote.urls import local_path_of
 from tallyboard.training._records import Record
 from tallyboard.training._writers import TensorboardWriter
 
@@ -16,6 +18,16 @@ def rank() -> int:
         return int(dist.get_rank())
     given = os.environ.get("RANK", "")
     return int(given) if given.isdecimal() else 0
+
+
+def root(log_dir: str | os.PathLike[str], hands_over_files: bool) -> str:
+    """What the runs' names are joined to: a URL, or a path that a later `chdir` does not move."""
+    path = local_path_of(str(log_dir))
+    if path is not None:
+        return str(Path(path).absolute())
+    if hands_over_files:  # Its local files are a spool, which is gone once they are finished.
+        raise ValueError("on_file_finished needs a local log_dir; a URL is uploaded anyway")
+    return str(log_dir).removesuffix("/")
 
 
 class RunWriter:
@@ -30,8 +42,6 @@ class RunWriter:
         on_file_finished: Callable[[str], object] | None,
         options: Mapping[str, Any],
     ) -> None:
-        if directory is not None and "://" not in directory:
-            directory = os.path.abspath(directory)  # Before the process can change directory.
         self._directory = directory
         self._on_file_finished = on_file_finished
         self._options = options

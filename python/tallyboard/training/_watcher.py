@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch import nn
-
 from tallyboard._problems import OnceWarner
 from tallyboard._reducer import Reducer
+from tallyboard.training import _modules
 from tallyboard.training._findings import Cores, Findings
 from tallyboard.training._forward import ActivationProbe, InputProbe
 from tallyboard.training._parameters import OptimizerProbe, Parameters, Update
@@ -24,8 +23,8 @@ class Watcher:
     def __init__(
         self, model: Any, optimizer: Any, reducer: Reducer, writes: bool, warner: OnceWarner
     ) -> None:
-        if model is not None and not isinstance(model, nn.Module):
-            raise TypeError(f"a torch module is expected as the model, not {type(model).__name__}")
+        if model is not None:
+            _modules.check(model)
         self._reducer, self._warner = reducer, warner
         self._parameters = Parameters(model, writes)
         self._optimizer = None if optimizer is None else OptimizerProbe(optimizer, self._parameters)

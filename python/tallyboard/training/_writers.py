@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tallyboard._histogram import Histogram
+from tallyboard._remote.urls import local_path_of
 from tallyboard.training._records import Record
 from tallyboard.writer import SummaryWriter
 
@@ -52,9 +53,10 @@ class JsonWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in str(path):
-            raise ValueError(f"JsonWriter appends to a local file, not to {path}")
-        self._path = Path(path).absolute()
+        local = local_path_of(str(path))
+        if local is None:
+            raise ValueError("JsonWriter appends to a local file, not to a URL")
+        self._path = Path(local).absolute()
         self.write(())  # So that a bad path fails now.
 
     def write(self, records: Sequence[Record]) -> None:
