@@ -1,5 +1,6 @@
 """What a Monitor adds to a training step, beside the same logging through torch's writer."""
 
+import random
 import statistics
 import time
 from contextlib import ExitStack
@@ -85,8 +86,8 @@ def interleaved(variants):
     """Seconds of each variant in each round. Taking turns spreads slow spells over all of them."""
     seconds = {name: [] for name in variants}
     for turn in range(-3, ROUNDS):
-        names = list(variants)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        # In a fixed order, one variant would always follow torch's busy threads.
+        for name in random.Random(turn).sample(list(variants), len(variants)):
             started = time.perf_counter()
             variants[name]()
             if turn >= 0:
