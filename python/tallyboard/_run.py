@@ -94,4 +94,5 @@ def _confined(relative: str) -> str:
     if "\0" in relative:
         raise ValueError(f"{relative!r} cannot be a directory's name")
     parts = ["%2e%2e" if part == ".." else part for part in relative.split("/") if part]
-    return posixpath.normpath("/".join(parts))
+    # Two of the readers open even a directory as an event file if it has this in its name.
+    return posixpath.normpath("/".join(parts)).replace("tfevents", "%74fevents")

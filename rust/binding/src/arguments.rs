@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyString};
 
@@ -45,6 +45,16 @@ pub fn wall_time(time: &Any) -> PyResult<f64> {
     }
     time.extract()
         .map_err(|error| about("walltime", error, time.py()))
+}
+
+/// The numbers in native bytes. There can be millions, so a failed allocation must not abort.
+pub fn numbers<T: bytemuck::Pod>(bytes: &[u8]) -> PyResult<Vec<T>> {
+    let (items, mut numbers) = (bytes.chunks_exact(size_of::<T>()), Vec::new());
+    numbers
+        .try_reserve_exact(items.len())
+        .map_err(|_| PyMemoryError::new_err(format!("cannot allocate {} bytes", bytes.len())))?;
+    numbers.extend(items.map(bytemuck::pod_read_unaligned::<T>));
+    Ok(numbers)
 }
 
 /// The same kind of error, saying which argument it is about.

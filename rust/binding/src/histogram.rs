@@ -2,12 +2,13 @@
 
 use std::num::NonZero;
 
-use bytemuck::{Pod, pod_collect_to_vec};
+use bytemuck::Pod;
 use pyo3::marker::Ungil;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tallyboard_core::histogram::{self as core, BinRule, Stats};
 
+use crate::arguments::numbers;
 use crate::array::Array;
 use crate::errors::{guarded, to_python};
 use crate::settings;
@@ -48,7 +49,8 @@ impl Bins {
 
     #[staticmethod]
     fn edges(edges: &[u8]) -> PyResult<Self> {
-        guarded(|| BinRule::edges(pod_collect_to_vec(edges))).map(Self)
+        let edges = numbers(edges)?;
+        guarded(|| BinRule::edges(edges)).map(Self)
     }
 
     #[staticmethod]
@@ -87,17 +89,17 @@ impl Histogram {
             nan_count,
             inf_count,
         };
-        let (edges, counts) = (pod_collect_to_vec(edges), pod_collect_to_vec(counts));
+        let (edges, counts) = (numbers(edges)?, numbers(counts)?);
         guarded(|| core::Histogram::new(edges, counts, stats)).map(Self)
     }
 
     #[getter]
-    fn edges<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+    fn edges<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         to_bytes(py, self.0.edges())
     }
 
     #[getter]
-    fn counts<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
+    fn counts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         to_bytes(py, self.0.counts())
     }
 
@@ -113,12 +115,16 @@ impl Histogram {
     }
 
     fn coarsened(&self, max_bins: NonZero<usize>) -> PyResult<Self> {
-        guarded(|| Ok(self.0.coarsened(max_bins))).map(Self)
+        guarded(|| self.0.coarsened(max_bins)).map(Self)
     }
 }
 
-fn to_bytes<'py>(py: Python<'py>, items: &[impl Pod]) -> Bound<'py, PyBytes> {
-    PyBytes::new(py, bytemuck::cast_slice(items))
+fn to_bytes<'py>(py: Python<'py>, items: &[impl Pod]) -> PyResult<Bound<'py, PyBytes>> {
+    // `PyBytes::new` panics when memory runs out.
+    PyBytes::new_with(py, size_of_val(items), |bytes| {
+        bytes.copy_from_slice(bytemuck::cast_slice(items));
+        Ok(())
+    })
 }
 
 /// The histogram of one array.

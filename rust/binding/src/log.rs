@@ -99,8 +99,9 @@ impl EventLog {
         self.add(value, step, time)
     }
 
-    fn text(&self, tag: &Any, text: String, step: &Any, time: &Any) -> PyResult<()> {
-        self.add(Value::text(arguments::tag(tag)?, text), step, time)
+    fn text(&self, tag: &Any, text: &str, step: &Any, time: &Any) -> PyResult<()> {
+        let tag = arguments::tag(tag)?;
+        self.add(guarded(|| Value::text(tag, text))?, step, time)
     }
 
     fn image(
@@ -146,8 +147,8 @@ impl EventLog {
             num,
             sum,
             sum_squares,
-            bucket_limit: bytemuck::pod_collect_to_vec(limits),
-            bucket: bytemuck::pod_collect_to_vec(counts),
+            bucket_limit: arguments::numbers(limits)?,
+            bucket: arguments::numbers(counts)?,
         };
         self.add(guarded(|| Value::histogram(tag, proto))?, step, time)
     }

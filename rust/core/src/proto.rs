@@ -213,15 +213,20 @@ impl Value {
     }
 
     /// Text for the text dashboard.
-    pub fn text(tag: String, text: String) -> Self {
+    pub fn text(tag: String, text: &str) -> Result<Self> {
+        crate::record::check_size(text.len())?;
+        let mut copy = String::new();
+        copy.try_reserve_exact(text.len())
+            .map_err(|_| Error::OutOfMemory(text.len()))?;
+        copy.push_str(text);
         let dim = vec![Dim { size: 1 }];
         let tensor = TensorProto {
             dtype: DT_STRING,
             tensor_shape: Some(TensorShape { dim }),
-            string_val: vec![text],
+            string_val: vec![copy],
             ..TensorProto::default()
         };
-        Self::for_plugin(tag, "text", tensor)
+        Ok(Self::for_plugin(tag, "text", tensor))
     }
 
     /// A PNG or GIF file.

@@ -39,14 +39,20 @@ impl Body for [u8] {
     }
 }
 
+/// Refuses more data than one record holds.
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    if size <= MAX_RECORD_BYTES {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "a record of {size} bytes is over the limit of {MAX_RECORD_BYTES}"
+    )))
+}
+
 /// Adds one record to `buffer`, which an error leaves as it was.
 pub fn frame(buffer: &mut Vec<u8>, body: &(impl Body + ?Sized)) -> Result<()> {
     let size = body.size();
-    if size > MAX_RECORD_BYTES {
-        return Err(Error::invalid(format!(
-            "a record of {size} bytes is over the limit of {MAX_RECORD_BYTES}"
-        )));
-    }
+    check_size(size)?;
     buffer
         .try_reserve(HEADER + size + FOOTER)
         .map_err(|_| Error::OutOfMemory(size))?;

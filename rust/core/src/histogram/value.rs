@@ -5,7 +5,7 @@ use std::num::NonZero;
 
 use super::Stats;
 use super::rule::check_edges;
-use crate::error::try_collect;
+use crate::error::{try_collect, try_with_capacity};
 use crate::proto::HistogramProto;
 use crate::{Error, Result};
 
@@ -60,19 +60,22 @@ impl Histogram {
         let counts = self.counts.iter().zip(&other.counts).map(|(a, b)| a + b);
         let mut stats = self.stats;
         stats.merge(&other.stats);
-        Self::new(self.edges.to_vec(), try_collect(counts)?, stats)
+        let edges = try_collect(self.edges.iter().copied())?;
+        Self::new(edges, try_collect(counts)?, stats)
     }
 
     /// Joins each `buckets / max_bins` neighbours, as the `max_bins` of the original writers does.
     /// The result can have up to twice `max_bins` buckets.
-    pub fn coarsened(&self, max_bins: NonZero<usize>) -> Self {
+    pub fn coarsened(&self, max_bins: NonZero<usize>) -> Result<Self> {
         let group = (self.counts.len() / max_bins).max(1);
         let (inner, last) = self.edges.split_at(self.counts.len());
-        Self {
-            edges: inner.iter().step_by(group).chain(last).copied().collect(),
-            counts: self.counts.chunks(group).map(|c| c.iter().sum()).collect(),
+        let mut edges = try_with_capacity(inner.len().div_ceil(group) + 1)?;
+        edges.extend(inner.iter().step_by(group).chain(last));
+        Ok(Self {
+            edges: edges.into(),
+            counts: try_collect(self.counts.chunks(group).map(|c| c.iter().sum()))?,
             stats: self.stats,
-        }
+        })
     }
 
     /// The edges and counts from the first bucket in use to the last; `None` if all are empty.
