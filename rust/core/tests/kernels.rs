@@ -245,3 +245,12 @@ fn many_arrays_at_once_equal_one_by_one() {
         assert_eq!(result.unwrap(), alone.unwrap());
     }
 }
+
+#[test]
+fn kernels_are_found_by_name() {
+    let names: Vec<_> = Kernel::available().iter().map(Kernel::name).collect();
+    println!("testing {names:?}");
+    assert_eq!(names.last(), Some(&"portable"));
+    assert!(names.iter().all(|name| Kernel::named(name).is_ok()));
+    assert!(Kernel::named("sse9").is_err());
+}

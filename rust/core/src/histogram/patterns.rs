@@ -4,10 +4,10 @@
 
 use super::Stats;
 use super::binning::Binning;
-use super::kernels::Counters;
+use super::kernels::{Counters, pitch};
 use super::parallel::{self, Chunks};
 use crate::Result;
-use crate::array::{ArrayView, Element, Word};
+use crate::array::{ArrayView, Word};
 use crate::error::try_filled;
 use crate::runtime::Runtime;
 
@@ -18,29 +18,31 @@ const FEWEST_16_BIT_VALUES: usize = 1 << 20;
 pub(super) struct Patterns(Vec<(f64, u64)>);
 
 pub(super) fn pay_off(view: &ArrayView) -> bool {
-    match view.element {
-        // Its ten mantissa bits spread ordinary data over more counters than the L1 cache holds.
-        Element::F16 => false,
-        element if element.size() == 2 => view.stored_len() >= FEWEST_16_BIT_VALUES,
-        element => element.size() == 1,
+    match view.element.size() {
+        1 => true,
+        2 => view.stored_len() >= FEWEST_16_BIT_VALUES,
+        _ => false,
     }
 }
 
 pub(super) fn count(view: &ArrayView, runtime: Runtime) -> Result<Patterns> {
     let totals = match view.element.size() {
-        1 => count_words::<u8>(view, runtime)?,
-        _ => count_words::<u16>(view, runtime)?,
+        1 => count_words::<u8, { pitch(1 << 8) }>(view, runtime)?,
+        _ => count_words::<u16, { pitch(1 << 16) }>(view, runtime)?,
     };
     let seen = totals.into_iter().enumerate().filter(|&(_, n)| n > 0);
     let value = |bits: usize| f64::from(view.element.narrow_value(bits as u16));
     Ok(Patterns(seen.map(|(bits, n)| (value(bits), n)).collect()))
 }
 
-fn count_words<W: Word + Into<usize>>(view: &ArrayView, runtime: Runtime) -> Result<Vec<u64>> {
+fn count_words<W: Word + Into<usize>, const PITCH: usize>(
+    view: &ArrayView,
+    runtime: Runtime,
+) -> Result<Vec<u64>> {
     let (len, patterns) = (view.stored_len(), 1 << (8 * size_of::<W>()));
     let chunks = Chunks::new(len);
     let mut workers = (0..parallel::thread_count(len, 4 * patterns, runtime.threads))
-        .map(|_| Counters::<4>::new(patterns))
+        .map(|_| Counters::<PITCH>::new(patterns))
         .collect::<Result<Vec<_>>>()?;
     parallel::run(&mut workers, chunks.count(), |counters, index| {
         let range = chunks.range(index);
@@ -48,7 +50,7 @@ fn count_words<W: Word + Into<usize>>(view: &ArrayView, runtime: Runtime) -> Res
         view.for_each_block::<W>(range, &mut |block| counters.count_words(block));
     });
     let mut totals = try_filled(0, patterns)?;
-    for counters in &workers {
+    for counters in workers {
         counters.for_each(|bits, count| totals[bits] += count);
     }
     Ok(totals)

@@ -4,46 +4,57 @@ use crate::Result;
 use crate::array::Word;
 use crate::error::try_filled;
 
-/// `COPIES` 32-bit counters for each slot. Neighbouring values use different copies, so that a
-/// run of equal ones, such as the zeros after a ReLU, does not wait on a single address.
-pub(in crate::histogram) struct Counters<const COPIES: usize> {
-    cells: Vec<[u32; COPIES]>,
+/// 32-bit counters. With a `PITCH`, each slot has four copies that far apart. Neighbouring values
+/// use different copies, so that a run of equal ones does not wait on a single address; and a
+/// constant distance is free, as part of the instruction.
+pub(in crate::histogram) struct Counters<const PITCH: usize> {
+    cells: Vec<u32>,
+    slots: usize,
     /// What `cells` held before they were last cleared; empty until that first happens.
     spilled: Vec<u64>,
     room: usize,
 }
 
-impl<const COPIES: usize> Counters<COPIES> {
-    /// Short of `u32::MAX` by more than the increments that a kernel may hold back.
-    const ROOM: usize = 1 << 31;
+/// The pitch for this many slots. The excess keeps copies out of each other's cache sets.
+pub(in crate::histogram) const fn pitch(slots: usize) -> usize {
+    slots + 272
+}
 
+const COPIES: usize = 4;
+/// How many values are counted between two clearings.
+const ROOM: usize = 1 << 31;
+
+impl<const PITCH: usize> Counters<PITCH> {
     pub fn new(slots: usize) -> Result<Self> {
+        assert!(PITCH == 0 || slots <= PITCH);
         Ok(Self {
-            cells: try_filled([0; COPIES], slots)?,
+            cells: try_filled(0, (COPIES - 1) * PITCH + slots)?,
+            slots,
             spilled: Vec::new(),
-            room: Self::ROOM,
+            room: ROOM,
         })
     }
 
     /// To be called before counting `values` more.
     pub fn make_room(&mut self, values: usize) {
         if values > self.room {
-            self.spilled.resize(self.cells.len(), 0);
+            self.fold_copies();
+            self.spilled.resize(self.slots, 0);
             for (spilled, cell) in self.spilled.iter_mut().zip(&mut self.cells) {
-                *spilled += total(cell);
-                *cell = [0; COPIES];
+                *spilled += u64::from(std::mem::take(cell));
             }
-            self.room = Self::ROOM;
+            self.room = ROOM;
         }
         self.room -= values;
     }
 
     /// Gives `visit` each slot with a count. A slot can come twice.
     #[inline]
-    pub fn for_each(&self, mut visit: impl FnMut(usize, u64)) {
-        for (slot, cell) in self.cells.iter().enumerate() {
-            if *cell != [0; COPIES] {
-                visit(slot, total(cell));
+    pub fn for_each(mut self, mut visit: impl FnMut(usize, u64)) {
+        self.fold_copies();
+        for (slot, &count) in self.cells[..self.slots].iter().enumerate() {
+            if count > 0 {
+                visit(slot, count.into());
             }
         }
         for (slot, &count) in self.spilled.iter().enumerate() {
@@ -51,54 +62,61 @@ impl<const COPIES: usize> Counters<COPIES> {
         }
     }
 
+    /// Moves all counts to the first copy, which has room for them.
+    fn fold_copies(&mut self) {
+        if PITCH > 0 {
+            let (first, others) = self.cells.split_at_mut(PITCH);
+            for copy in others.chunks_mut(PITCH) {
+                for (total, cell) in first.iter_mut().zip(copy) {
+                    *total += std::mem::take(cell);
+                }
+            }
+        }
+    }
+
     /// The counters for a loop to hold in a register.
     #[inline(always)]
-    pub(super) fn cells(&mut self) -> Cells<'_, COPIES> {
+    pub(super) fn cells(&mut self) -> Cells<'_, PITCH> {
         Cells(&mut self.cells)
     }
 
     /// Counts each word in the slot of its own number.
     pub fn count_words<W: Word + Into<usize>>(&mut self, words: &[W]) {
-        assert!(self.cells.len() >> (8 * size_of::<W>()) > 0);
         let mut cells = self.cells();
+        assert!(cells.slots() >> (8 * size_of::<W>()) > 0);
         let (eights, rest) = words.as_chunks::<8>();
         for eight in eights {
             // SAFETY: there is a slot for every value of `W`, as asserted above.
             unsafe { cells.count_unchecked(eight.map(Into::into)) };
         }
-        rest.iter().for_each(|&word| cells.count(word.into()));
+        rest.iter().for_each(|&word| cells.add(word.into(), 1));
     }
 }
 
-#[inline(always)]
-fn total<const COPIES: usize>(cell: &[u32; COPIES]) -> u64 {
-    cell.iter().map(|&count| u64::from(count)).sum()
-}
+pub(super) struct Cells<'a, const PITCH: usize>(&'a mut [u32]);
 
-pub(super) struct Cells<'a, const COPIES: usize>(&'a mut [[u32; COPIES]]);
-
-impl<const COPIES: usize> Cells<'_, COPIES> {
+impl<const PITCH: usize> Cells<'_, PITCH> {
     #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.0.len()
+    pub fn slots(&self) -> usize {
+        self.0.len() - (COPIES - 1) * PITCH
     }
 
     #[inline(always)]
-    pub fn count(&mut self, slot: usize) {
-        self.0[slot][0] += 1;
+    pub fn add(&mut self, slot: usize, count: u32) {
+        self.0[slot] += count;
     }
 
-    /// Takes eight slots at once: a load that follows a store waits for the store's address, so
-    /// finding all the slots first is a third faster than counting each as it is found.
+    /// Takes eight slots at once: finding them all first is a third faster than counting each as
+    /// it is found.
     ///
     /// # Safety
-    /// Every slot is below [`Self::len`].
+    /// Every slot is below [`Self::slots`].
     #[inline(always)]
     pub unsafe fn count_unchecked(&mut self, slots: [usize; 8]) {
         for (lane, slot) in slots.into_iter().enumerate() {
-            debug_assert!(slot < self.len());
-            // SAFETY: the caller's promise.
-            unsafe { self.0.get_unchecked_mut(slot)[lane % COPIES] += 1 };
+            debug_assert!(slot < self.slots());
+            // SAFETY: the caller's promise, and the last copy has as many cells as there are slots.
+            unsafe { *self.0.get_unchecked_mut(lane % COPIES * PITCH + slot) += 1 };
         }
     }
 }
@@ -109,10 +127,10 @@ mod tests {
 
     #[test]
     fn counts_survive_the_clearing_of_full_counters() {
-        let mut counters = Counters::<4>::new(256).unwrap();
+        let mut counters = Counters::<300>::new(256).unwrap();
         for _ in 0..3 {
-            counters.make_room(Counters::<4>::ROOM);
-            counters.cells[7][0] += Counters::<4>::ROOM as u32;
+            counters.make_room(ROOM);
+            counters.cells[300 + 7] += ROOM as u32;
         }
         let mut total = 0;
         counters.for_each(|slot, count| total += count * u64::from(slot == 7));

@@ -8,6 +8,7 @@ use crate::histogram::default_edges;
 pub(in crate::histogram) trait Float:
     SimdFloatElement + Into<f64> + Copy
 {
+    const ZERO: Self;
     const NAN: Self;
     const INFINITY: Self;
 
@@ -35,6 +36,7 @@ pub(in crate::histogram) trait Float:
 macro_rules! float {
     ($float:ident, $bits:ty, $slot_of:path) => {
         impl Float for $float {
+            const ZERO: Self = 0.0;
             const NAN: Self = $float::NAN;
             const INFINITY: Self = $float::INFINITY;
 

@@ -7,9 +7,10 @@ mod counters;
 mod float;
 mod moments;
 mod slots;
+mod table;
 mod tally;
 
-pub(super) use counters::Counters;
+pub(super) use counters::{Counters, pitch};
 pub(super) use float::Float;
 pub(super) use moments::stats;
 pub(super) use tally::Tally;

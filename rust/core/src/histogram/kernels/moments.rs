@@ -76,7 +76,7 @@ impl<S: Simd, T: Float> Moments<S, T> {
 
 #[inline(always)]
 fn masked<S: Simd, T: Float>(simd: S, groups: &[[T; GROUP]]) -> Stats {
-    let zero = T::Native::<S>::splat(simd, T::from(0_u8));
+    let zero = T::Native::<S>::splat(simd, T::ZERO);
     let one = T::Native::<S>::splat(simd, T::from(1_u8));
     let infinity = T::Native::<S>::splat(simd, T::INFINITY);
     let (mut min, mut max, mut finite_count, mut inf_count) = (infinity, -infinity, zero, zero);

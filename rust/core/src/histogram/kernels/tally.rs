@@ -2,21 +2,20 @@
 
 use fearless_simd::{Level, dispatch, prelude::*, u32x16};
 
-use super::moments::{self, Moments};
 use super::slots::{self, Span};
-use super::{Counters, Float, GROUP};
+use super::{Counters, Float, GROUP, moments, pitch, table};
 use crate::Result;
 use crate::histogram::binning::{Binning, Method};
 use crate::histogram::{Stats, default_edges};
 
-/// With more buckets than this, four copies of the counters would not fit in the L2 cache.
-const MOST_COPIED_BUCKETS: usize = 1 << 14;
+/// With more slots than this, four copies of the counters would crowd the L1 cache.
+const MOST_COPIED: usize = 2048;
 /// How many groups lie between finding a slot and counting it.
 const LAG: usize = 4;
 
 enum Store {
-    Copied(Counters<4>),
-    Single(Counters<1>),
+    Copied(Counters<{ pitch(MOST_COPIED) }>),
+    Single(Counters<0>),
 }
 
 pub(in crate::histogram) struct Tally<'a> {
@@ -30,7 +29,7 @@ impl<'a> Tally<'a> {
         // The slot after the last bucket takes what no bucket does.
         let store = match (binning.method, binning.buckets()) {
             (Method::Table, _) => Store::Copied(Counters::new(default_edges::SLOTS)?),
-            (_, buckets @ ..=MOST_COPIED_BUCKETS) => Store::Copied(Counters::new(buckets + 1)?),
+            (_, buckets @ ..MOST_COPIED) => Store::Copied(Counters::new(buckets + 1)?),
             (_, buckets) => Store::Single(Counters::new(buckets + 1)?),
         };
         Ok(Self {
@@ -51,7 +50,7 @@ impl<'a> Tally<'a> {
     pub fn count<T: Float>(&mut self, level: Level, block: &[T]) -> Stats {
         match &mut self.store {
             Store::Copied(counters) if self.binning.method == Method::Table => {
-                return dispatch!(level, simd => count_default(simd, counters, block));
+                return dispatch!(level, simd => table::count(simd, counters.cells(), block));
             }
             Store::Copied(counters) => count_binned(level, self.binning, counters, block),
             Store::Single(counters) => count_binned(level, self.binning, counters, block),
@@ -73,46 +72,24 @@ impl<'a> Tally<'a> {
                 *total += count;
             }
         };
-        match &self.store {
+        match self.store {
             Store::Copied(counters) => counters.for_each(add),
             Store::Single(counters) => counters.for_each(add),
         }
     }
 }
 
-/// Table look-ups and increments occupy the scalar units while the sums occupy the vector units,
-/// so one loop does both in little more than the time of either.
-#[inline(always)]
-fn count_default<S: Simd, T: Float>(simd: S, counters: &mut Counters<4>, block: &[T]) -> Stats {
-    let mut cells = counters.cells();
-    assert!(cells.len() >= default_edges::SLOTS);
-    let mut moments = Moments::new(simd);
-    let (groups, tail) = block.as_chunks::<GROUP>();
-    for group in groups {
-        moments.add(group);
-        for eight in group.as_chunks::<8>().0 {
-            let slots = eight.each_ref().map(T::default_slot);
-            // SAFETY: a default slot is below `SLOTS`, and there are that many cells.
-            unsafe { cells.count_unchecked(slots) };
-        }
-    }
-    for value in tail {
-        cells.count(value.default_slot());
-    }
-    moments.finish(block)
-}
-
-fn count_binned<T: Float, const COPIES: usize>(
+fn count_binned<T: Float, const PITCH: usize>(
     level: Level,
     binning: &Binning,
-    counters: &mut Counters<COPIES>,
+    counters: &mut Counters<PITCH>,
     block: &[T],
 ) {
     let (span, edges) = (Span::of(binning), &binning.edges[..]);
     macro_rules! count_by {
         (|$simd:ident, $group:ident| $slots:expr) => {
             dispatch!(level, $simd => {
-                count_lagged($simd, counters, block, #[inline(always)] |$group| $slots)
+                count_lagged($simd, counters, block, #[inline(always)] move |$group| $slots)
             })
         };
     }
@@ -129,14 +106,14 @@ fn count_binned<T: Float, const COPIES: usize>(
 /// Counts the slots of earlier groups while it finds those of the current one, so that vector
 /// and scalar units work side by side.
 #[inline(always)]
-fn count_lagged<S: Simd, T: Float, const COPIES: usize>(
+fn count_lagged<S: Simd, T: Float, const PITCH: usize>(
     simd: S,
-    counters: &mut Counters<COPIES>,
+    counters: &mut Counters<PITCH>,
     block: &[T],
     slots_of: impl Fn(&[T; GROUP]) -> u32x16<S>,
 ) {
     let mut cells = counters.cells();
-    let discard = u32::try_from(cells.len() - 1).expect("the number of bins is limited");
+    let discard = u32::try_from(cells.slots() - 1).expect("the number of bins is limited");
     let mut waiting = [[discard; GROUP]; LAG];
     let (groups, tail) = block.as_chunks::<GROUP>();
     for (index, group) in groups.iter().enumerate() {
@@ -153,7 +130,7 @@ fn count_lagged<S: Simd, T: Float, const COPIES: usize>(
     let last = slots_of(&padded).to_array();
     for &slot in waiting.as_flattened().iter().chain(&last[..tail.len()]) {
         if slot < discard {
-            cells.count(slot as usize);
+            cells.add(slot as usize, 1);
         }
     }
 }

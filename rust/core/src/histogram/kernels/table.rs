@@ -1,0 +1,97 @@
+//! The loops for the default edges.
+
+use fearless_simd::prelude::*;
+
+use super::counters::Cells;
+use super::moments::Moments;
+use super::{Float, GROUP};
+use crate::array::BLOCK;
+use crate::histogram::Stats;
+use crate::histogram::default_edges::SLOTS;
+
+/// Counts a block of at most [`BLOCK`] values and returns its statistics.
+#[inline(always)]
+pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
+    simd: S,
+    cells: Cells<PITCH>,
+    block: &[T],
+) -> Stats {
+    assert!(cells.slots() >= SLOTS);
+    let mut counter = Counter(cells);
+    let mut moments = Moments::new(simd);
+    let (groups, tail) = block.as_chunks::<GROUP>();
+    if has_many_zeros(simd, groups) {
+        let mut others = [T::NAN; BLOCK];
+        let mut len = 0;
+        for group in groups {
+            moments.add(group);
+            for lanes in group.chunks_exact(T::Native::<S>::LEN) {
+                let values = T::Native::<S>::from_slice(simd, lanes);
+                let kept = !values.simd_eq(T::Native::<S>::splat(simd, T::ZERO));
+                values
+                    .compress(kept)
+                    .store_slice(&mut others[len..][..lanes.len()]);
+                len += kept.to_bitmask().count_ones() as usize;
+            }
+        }
+        // Counting reads nothing from the array, so the hardware would not fetch ahead by itself.
+        let (groups_left, rest) = others[..len].as_chunks::<8>();
+        for (index, eight) in groups_left.iter().enumerate() {
+            prefetch(block.as_ptr_range().end.wrapping_add(index * GROUP));
+            counter.all(eight);
+        }
+        counter.all(rest);
+        counter.repeated(&T::ZERO, groups.len() * GROUP - len);
+    } else {
+        // Look-ups and increments occupy the scalar units and the sums the vector units, so one
+        // loop does both in little more than the time of either.
+        for group in groups {
+            moments.add(group);
+            counter.all(group);
+        }
+    }
+    counter.all(tail);
+    moments.finish(block)
+}
+
+/// Whether squeezing out the zeros, as after a ReLU, saves more than it costs. Judged from a
+/// sample: the result is the same either way.
+#[inline(always)]
+fn has_many_zeros<S: Simd, T: Float>(_simd: S, groups: &[[T; GROUP]]) -> bool {
+    const SAMPLE: usize = 4;
+    // Narrower vectors squeeze too few values at a time.
+    let wide = T::Native::<S>::LEN >= 8;
+    let sample = groups.get(..SAMPLE).unwrap_or_default().as_flattened();
+    wide && sample.iter().filter(|&&value| value == T::ZERO).count() > SAMPLE * GROUP / 3
+}
+
+/// Cells that are known to have every default slot.
+struct Counter<'a, const PITCH: usize>(Cells<'a, PITCH>);
+
+impl<const PITCH: usize> Counter<'_, PITCH> {
+    #[inline(always)]
+    fn all<T: Float>(&mut self, values: &[T]) {
+        let (eights, rest) = values.as_chunks::<8>();
+        for eight in eights {
+            let slots = eight.each_ref().map(T::default_slot);
+            // SAFETY: a default slot is below `SLOTS`, and there are that many.
+            unsafe { self.0.count_unchecked(slots) };
+        }
+        rest.iter().for_each(|value| self.repeated(value, 1));
+    }
+
+    #[inline(always)]
+    fn repeated<T: Float>(&mut self, value: &T, times: usize) {
+        self.0.add(value.default_slot(), times as u32);
+    }
+}
+
+#[inline(always)]
+fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and cannot fault at any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
