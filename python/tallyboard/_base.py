@@ -2,6 +2,7 @@
 
 `install()` copies these functions, and the two subclasses', onto the original classes. So none of
 them may use `super()` or test the type of `self`, and all state is set on the instance.
+Private names that a user's subclass might also choose, such as `_run`, start with `_tb`.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def start(writer: BaseWriter, purge_step: int | None) -> None:
     """The end of a constructor: the directory and its first file exist afterwards."""
     writer.purge_step = purge_step
     writer.file_writer = writer.all_writers = None
-    _new_run(writer, writer._settings())
+    _new_run(writer, writer._tb_settings())
     writer._get_file_writer().reopen()
 
 
@@ -54,8 +55,8 @@ def _new_run(writer: BaseWriter, settings: Settings) -> None:
     directory = open_directory(
         settings.log_dir, flush_secs=settings.flush_secs, write_to_disk=settings.write_to_disk
     )
-    writer._run = Run(directory, settings.suffix, writer.purge_step, settings.kind)
-    writer._run_settings = settings
+    writer._tb_run = Run(directory, settings.suffix, writer.purge_step, settings.kind)
+    writer._tb_run_settings = settings
 
 
 class BaseWriter:
@@ -64,11 +65,11 @@ class BaseWriter:
     purge_step: int | None
     file_writer: FileWriter | None
     all_writers: dict[str, FileWriter] | None
-    _run: Run
-    _run_settings: Settings
+    _tb_run: Run
+    _tb_run_settings: Settings
 
     @abstractmethod
-    def _settings(self) -> Settings:
+    def _tb_settings(self) -> Settings:
         """Read from the attributes, which the two originals name differently."""
 
     @cached_property
@@ -80,10 +81,10 @@ class BaseWriter:
         file_writer = self.file_writer
         if file_writer is None or self.all_writers is None:
             # A directory that was assigned since takes effect now, as in the originals.
-            if (settings := self._settings()) != self._run_settings:
-                self._run.close()
+            if (settings := self._tb_settings()) != self._tb_run_settings:
+                self._tb_run.close()
                 _new_run(self, settings)
-            file_writer = self.file_writer = self._run.main
+            file_writer = self.file_writer = self._tb_run.main
             self.all_writers = {file_writer.get_logdir(): file_writer}
         return file_writer
 
@@ -94,9 +95,9 @@ class BaseWriter:
         return bins
 
     @contextmanager
-    def _entry(self, tag: object, step: Any, walltime: Any) -> Iterator[Entry]:
+    def _tb_entry(self, tag: object, step: Any, walltime: Any) -> Iterator[Entry]:
         """Checks a call's tag, step and time, and names the tag in the problems of the block."""
-        file_writer, warner = self._get_file_writer(), self._run.warner
+        file_writer, warner = self._get_file_writer(), self._tb_run.warner
         try:
             moment = _native.EventLog.check_moment(*file_writer._with_defaults(step, walltime))
             yield Entry(file_writer, warner, _native.EventLog.check_tag(tag), *moment)
@@ -129,7 +130,7 @@ class BaseWriter:
         walltime: float | None = None,
     ) -> None:
         """Logs a histogram that is already reduced, as given. Limits are right edges."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             log = entry.file_writer.event_writer.active_log()
             stats = (min, max, num, sum, sum_squares)
             histogram.write_raw(
@@ -195,8 +196,8 @@ class BaseWriter:
         With `metadata_header`, each label is a row of as many columns.
         """
         step = 0 if global_step is None else global_step
-        with self._entry(tag, step, None) as entry:
-            embedding.write(entry, self._run, mat, metadata, metadata_header, label_img)
+        with self._tb_entry(tag, step, None) as entry:
+            embedding.write(entry, self._tb_run, mat, metadata, metadata_header, label_img)
 
     def add_pr_curve(
         self,
@@ -209,7 +210,7 @@ class BaseWriter:
         walltime: float | None = None,
     ) -> None:
         """Logs the precision-recall curve of predictions from 0 to 1, at up to 127 thresholds."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             pr_curve.write(entry, labels, predictions, num_thresholds, weights)
 
     def add_pr_curve_raw(
@@ -229,12 +230,12 @@ class BaseWriter:
         """Logs a precision-recall curve that is already computed. `weights` is unused."""
         positives = (true_positive_counts, false_positive_counts)
         negatives = (true_negative_counts, false_negative_counts)
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             pr_curve.write_raw(entry, [*positives, *negatives, precision, recall], num_thresholds)
 
     def add_custom_scalars(self, layout: Mapping[str, Mapping[str, Sequence[Any]]]) -> None:
         """Sets the Custom Scalars tab to `{category: {title: ["Multiline" or "Margin", tags]}}`."""
-        with self._entry(layouts.TAG, None, None) as entry:
+        with self._tb_entry(layouts.TAG, None, None) as entry:
             layouts.write(entry, layout)
 
     def add_custom_scalars_multilinechart(
@@ -259,12 +260,12 @@ class BaseWriter:
 
     def flush(self) -> None:
         """Writes what a batch holds back; everything else is already with the OS."""
-        self._run.flush()
+        self._tb_run.flush()
 
     def close(self) -> None:
         """Finishes the files. Logging afterwards opens new ones."""
         self.file_writer = self.all_writers = None
-        self._run.close()
+        self._tb_run.close()
 
     def __enter__(self) -> Self:
         return self

@@ -97,7 +97,7 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..
 
     @functools.wraps(theirs)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        chosen = ours if type(self.__dict__.get("_run")) is Run else theirs
+        chosen = ours if type(self.__dict__.get("_tb_run")) is Run else theirs
         return chosen(self, *args, **kwargs)
 
     return method

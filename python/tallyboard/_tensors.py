@@ -66,8 +66,14 @@ def is_borrowable(tensor: Tensor) -> bool:
     return (
         tensor.is_cpu
         and tensor.layout is sys.modules["torch"].strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor.dtype.is_complex)
+        and not (tensor.is_nested or _is_negated(tensor) or tensor.dtype.is_complex)
     )
+
+
+def _is_negated(tensor: Tensor) -> bool:
+    """`is_neg()` releases the GIL, which takes 5 ms to get back from a busy thread."""
+    flags = getattr(sys.modules["torch"]._C, "_get_tensor_metadata", None)
+    return "neg" in flags(tensor) if flags else tensor.is_neg()
 
 
 def borrow(tensor: Tensor) -> _native.Array:
@@ -115,19 +121,19 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The whole of any tensor as a plain strided one in host memory."""
+    """The whole of any tensor as a plain strided one, where it is."""
     tensor = unwrapped(tensor)
     if tensor.layout is not sys.modules["torch"].strided:
         tensor = tensor.to_dense()
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if tensor.is_cpu and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError("the tensor's storage has been freed")
-    return on_host(tensor)
+    return tensor
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """The tensor as an array, shared if possible. bfloat16 and float8 become float32."""
     torch = sys.modules["torch"]
-    tensor = dense(tensor)
+    tensor = on_host(dense(tensor))
     if tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16:
         tensor = tensor.float()
     if tensor.dtype == torch.bool:  # Older numpy cannot take booleans through DLPack.

@@ -156,7 +156,7 @@ class SummaryWriter(_base.BaseWriter):
         self._write_to_disk = write_to_disk
         _base.start(self, purge_step)
 
-    def _settings(self) -> _base.Settings:
+    def _tb_settings(self) -> _base.Settings:
         files = (str(self.logdir), self._filename_suffix)
         return _base.Settings(*files, self._flush_secs, self._write_to_disk, FileWriter)
 
@@ -174,7 +174,7 @@ class SummaryWriter(_base.BaseWriter):
             if type(scalar_value) is not float:
                 if isinstance(scalar_value, _SEQUENCES):
                     scalar_value = _as_scalar(scalar_value)
-                scalar_value = scalar.number(tag, scalar_value, self._run.warner)
+                scalar_value = scalar.number(tag, scalar_value, self._tb_run.warner)
                 if scalar_value is None:
                     return
             file_writer = self._get_file_writer()
@@ -207,8 +207,10 @@ class SummaryWriter(_base.BaseWriter):
         points = []
         for key, value in tag_scalar_dict.items():
             with naming(label := f"{main_tag}/{key}"):
-                series = self._run.below(main_tag + "/" + key)
-                points.append((series, scalar.number(label, _as_scalar(value), self._run.warner)))
+                series = self._tb_run.below(main_tag + "/" + key)
+                points.append(
+                    (series, scalar.number(label, _as_scalar(value), self._tb_run.warner))
+                )
         self._add_points(tag, points, step, moment)
         for key, (_, number) in zip(tag_scalar_dict, points, strict=True):
             if number is not None:
@@ -244,7 +246,7 @@ class SummaryWriter(_base.BaseWriter):
                 global_step, walltime = file_writer._with_defaults(global_step, walltime)
             log, bins = file_writer.event_writer.active_log(), self._resolve_bins(bins)
             histogram.write(
-                log, self._run.warner, _clean(tag), values, bins, max_bins, global_step, walltime
+                log, self._tb_run.warner, _clean(tag), values, bins, max_bins, global_step, walltime
             )
         except INPUT_ERRORS as error:
             raise tagged(tag, error) from None
@@ -265,7 +267,7 @@ class SummaryWriter(_base.BaseWriter):
         cleaned = _with_clean_tags(mapping)
         moment = file_writer._with_defaults(global_step, walltime)
         histogram.write_all(
-            file_writer.event_writer, self._run.warner, cleaned, bins, max_bins, *moment
+            file_writer.event_writer, self._tb_run.warner, cleaned, bins, max_bins, *moment
         )
 
     def add_image(
@@ -280,7 +282,7 @@ class SummaryWriter(_base.BaseWriter):
 
         `dataformats` names the axes: any order of HW, HWC or NHWC.
         """
-        with self._entry(_clean(tag), global_step, walltime) as entry:
+        with self._tb_entry(_clean(tag), global_step, walltime) as entry:
             image.write(entry, img_tensor, dataformats, pixels.scaled_in_own_dtype)
 
     def add_images(
@@ -292,7 +294,7 @@ class SummaryWriter(_base.BaseWriter):
         dataformats: str = "NCHW",
     ) -> None:
         """Logs a batch or a list of images as one, eight to a row."""
-        with self._entry(_clean(tag), global_step, walltime) as entry:
+        with self._tb_entry(_clean(tag), global_step, walltime) as entry:
             dataformats = image.batch_formats(img_tensor, dataformats)
             image.write(entry, img_tensor, dataformats, pixels.scaled_in_own_dtype)
 
@@ -309,7 +311,7 @@ class SummaryWriter(_base.BaseWriter):
         rescale: float = 1,
     ) -> None:
         """Logs an image with boxes: rows of left, top, right and bottom, in pixels."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             narrowing = pixels.scaled_in_own_dtype
             image.write_with_boxes(
                 entry, img_tensor, dataformats, narrowing, box_tensor, labels, rescale
@@ -325,7 +327,7 @@ class SummaryWriter(_base.BaseWriter):
         dataformats: str = "NTCHW",
     ) -> None:
         """Logs a batch of clips, side by side in one GIF. `dataformats` is an order of NTCHW."""
-        with self._entry(_clean(tag), global_step, walltime) as entry:
+        with self._tb_entry(_clean(tag), global_step, walltime) as entry:
             video.write(entry, vid_tensor, dataformats, pixels.scaled_in_own_dtype, fps)
 
     def add_audio(
@@ -337,7 +339,7 @@ class SummaryWriter(_base.BaseWriter):
         walltime: float | None = None,
     ) -> None:
         """Logs samples from -1 to 1: mono, or stereo of shape (L, 2) or (2, L)."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             audio.write(entry, snd_tensor, sample_rate, audio.floored)
 
     def add_mesh(
@@ -351,7 +353,7 @@ class SummaryWriter(_base.BaseWriter):
         walltime: float | None = None,
     ) -> None:
         """Logs a point cloud or, with `faces`, a mesh. Each part has shape (B, N, 3)."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             mesh.write_numbered(entry, vertices, faces, colors, config_dict)
 
     def add_hparams(
@@ -366,7 +368,7 @@ class SummaryWriter(_base.BaseWriter):
         metrics = _with_clean_tags(metric_dict)
         records = hparams.records(hparam_dict, metrics, {}, hparams.plain)
         self._get_file_writer()
-        hparams.write(self._run, name, records, 0, metrics, global_step)
+        hparams.write(self._tb_run, name, records, 0, metrics, global_step)
 
     def add_onnx_graph(self, onnx_model_file: Any) -> None:
         """Logs the graph of an ONNX file. Needs the `onnx` package."""

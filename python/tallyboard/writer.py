@@ -60,7 +60,7 @@ class SummaryWriter(_base.BaseWriter):
         _base.start(self, purge_step)
         self.purge_step = None  # As in torch, which clears it once it is written.
 
-    def _settings(self) -> _base.Settings:
+    def _tb_settings(self) -> _base.Settings:
         files = (str(self.log_dir), self.filename_suffix)
         return _base.Settings(*files, self.flush_secs, self._write_to_disk, FileWriter)
 
@@ -83,7 +83,7 @@ class SummaryWriter(_base.BaseWriter):
         """
         try:
             if type(scalar_value) is not float:
-                scalar_value = scalar.number(tag, scalar_value, self._run.warner)
+                scalar_value = scalar.number(tag, scalar_value, self._tb_run.warner)
                 if scalar_value is None:
                     return
             log = self._get_file_writer().event_writer.active_log()
@@ -109,8 +109,8 @@ class SummaryWriter(_base.BaseWriter):
         points = []
         for key, value in tag_scalar_dict.items():
             with naming(label := f"{main_tag}/{key}"):
-                series = self._run.below(prefix + key)
-                points.append((series, scalar.number(label, value, self._run.warner)))
+                series = self._tb_run.below(prefix + key)
+                points.append((series, scalar.number(label, value, self._tb_run.warner)))
         self._add_points(main_tag, points, step, moment)
 
     def add_histogram(
@@ -130,7 +130,7 @@ class SummaryWriter(_base.BaseWriter):
         try:
             log, bins = self._get_file_writer().event_writer.active_log(), self._resolve_bins(bins)
             histogram.write(
-                log, self._run.warner, tag, values, bins, max_bins, global_step, walltime
+                log, self._tb_run.warner, tag, values, bins, max_bins, global_step, walltime
             )
         except INPUT_ERRORS as error:
             raise tagged(tag, error) from None
@@ -149,7 +149,7 @@ class SummaryWriter(_base.BaseWriter):
         """
         events, bins = self._get_file_writer().event_writer, self._resolve_bins(bins)
         histogram.write_all(
-            events, self._run.warner, dict(mapping), bins, max_bins, global_step, walltime
+            events, self._tb_run.warner, dict(mapping), bins, max_bins, global_step, walltime
         )
 
     def add_image(
@@ -164,7 +164,7 @@ class SummaryWriter(_base.BaseWriter):
 
         `dataformats` names the axes: any order of HW, HWC or NHWC.
         """
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             image.write(entry, img_tensor, dataformats, pixels.as_float32)
 
     def add_images(
@@ -176,7 +176,7 @@ class SummaryWriter(_base.BaseWriter):
         dataformats: str = "NCHW",
     ) -> None:
         """Logs a batch or a list of images as one, eight to a row."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             dataformats = image.batch_formats(img_tensor, dataformats)
             image.write(entry, img_tensor, dataformats, pixels.as_float32)
 
@@ -192,7 +192,7 @@ class SummaryWriter(_base.BaseWriter):
         labels: Any = None,
     ) -> None:
         """Logs an image with boxes: rows of left, top, right and bottom, in pixels."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             image.write_with_boxes(
                 entry, img_tensor, dataformats, pixels.as_float32, box_tensor, labels, rescale
             )
@@ -206,7 +206,7 @@ class SummaryWriter(_base.BaseWriter):
         walltime: float | None = None,
     ) -> None:
         """Logs clips of shape (N, T, C, H, W), side by side in one GIF."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             if len(shape := _arrays.shaped(vid_tensor).shape) != 5:
                 raise ValueError(f"a video has shape (N, T, C, H, W), not {tuple(shape)}")
             video.write(entry, vid_tensor, "NTCHW", pixels.as_float32, fps)
@@ -220,7 +220,7 @@ class SummaryWriter(_base.BaseWriter):
         walltime: float | None = None,
     ) -> None:
         """Logs samples from -1 to 1: mono, or stereo of shape (L, 2) or (2, L)."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             audio.write(entry, snd_tensor, sample_rate, audio.truncated)
 
     def add_mesh(
@@ -234,14 +234,14 @@ class SummaryWriter(_base.BaseWriter):
         walltime: float | None = None,
     ) -> None:
         """Logs a point cloud or, with `faces`, a mesh. Each part has shape (B, N, 3)."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             mesh.write_named(entry, vertices, faces, colors, config_dict)
 
     def add_tensor(
         self, tag: str, tensor: Any, global_step: Any = None, walltime: float | None = None
     ) -> None:
         """Logs a whole tensor in its own dtype."""
-        with self._entry(tag, global_step, walltime) as entry:
+        with self._tb_entry(tag, global_step, walltime) as entry:
             tensors.write(entry, tensor)
 
     def add_hparams(
@@ -257,7 +257,7 @@ class SummaryWriter(_base.BaseWriter):
         domains = hparam_domain_discrete or {}
         records = hparams.records(hparam_dict, metric_dict, domains, hparams.plain_without_bool)
         self._get_file_writer()
-        hparams.write(self._run, run_name, records, global_step, metric_dict, global_step)
+        hparams.write(self._tb_run, run_name, records, global_step, metric_dict, global_step)
 
     def add_onnx_graph(self, prototxt: Any) -> None:
         """Logs the graph of an ONNX file. Needs the `onnx` package."""

@@ -28,7 +28,7 @@ class Store:
         except ImportError as error:
             raise ImportError(
                 f"the driver for {self.shown} is missing ({error}); "
-                "`pip install 'tallyboard[remote]'` installs those for s3:// and gs://"
+                "the extra tallyboard[remote] has those for s3:// and gs://: fsspec, s3fs and gcsfs"
             ) from error
         except ValueError as error:
             raise ValueError(f"{self.shown} cannot be a log directory: {error}") from error
