@@ -8,7 +8,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # These settings make a current numpy slower, which would flatter the ratios.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: build demo test test-frameworks test-browser test-installs test-platforms
+.PHONY: build demo test test-frameworks test-browser test-installs test-platforms test-versions
 .PHONY: lint lint-workflows format bench sweep wheel lock
 
 build: .venv/has-build
@@ -32,6 +32,9 @@ test-installs: wheel
 
 test-platforms:
 	scripts/test-platforms.sh
+
+test-versions: wheel
+	scripts/test-versions.sh $(ARGS)
 
 lint: build .venv/has-test
 	cargo fmt --all --check

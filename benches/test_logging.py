@@ -1,6 +1,5 @@
 """Histograms and scalars beside the peers, from the Python call through flush."""
 
-import os
 import threading
 from contextlib import contextmanager, nullcontext
 
@@ -106,15 +105,12 @@ def test_histc_alone_on_one_thread(measure, row, contender):
         row(name, OURS, 3)
 
 
-REAL = pytest.mark.skipif("REAL_WEIGHTS" not in os.environ, reason="downloads 550 MB")
-
-
 @pytest.mark.parametrize("contender", [OURS, "add_histograms", *PLAIN_PEERS])
 @pytest.mark.parametrize(
     ("name", "load"),
     [
         ("GPT-2-shaped model", data.gpt2_shaped),
-        pytest.param("GPT-2's real weights", data.gpt2_weights, marks=REAL),
+        pytest.param("GPT-2's real weights", data.gpt2_weights, marks=data.REAL),
     ],
 )
 def test_whole_model(race, name, load, contender):

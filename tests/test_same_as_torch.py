@@ -108,7 +108,18 @@ VALUES = {
     },
     **{
         f"torch {name}": torch.tensor(np.abs(NORMAL) * 20).to(getattr(torch, name))
-        for name in "float64 float32 float16 int64 int32 int16 int8 uint8 uint16 bool".split()
+        for name in [
+            "float64",
+            "float32",
+            "float16",
+            "int64",
+            "int32",
+            "int16",
+            "int8",
+            "uint8",
+            "uint16",
+            "bool",
+        ]
     },
     "bool": NORMAL > 1,
     "object": NORMAL.astype(object),

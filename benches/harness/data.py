@@ -1,10 +1,13 @@
 """Inputs, made once."""
 
+import os
 from functools import cache
 
+import pytest
 import torch
 
 LARGE = 1 << 24
+REAL = pytest.mark.skipif("REAL_WEIGHTS" not in os.environ, reason="downloads 550 MB")
 
 
 @cache

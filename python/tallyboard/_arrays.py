@@ -126,8 +126,7 @@ def to_float(value: Any) -> float:
             raise NotImplementedError(f"a scalar is expected, not a list of {len(value)} values")
         return to_float(value[0])
     is_tensor = _tensors.is_tensor(value)
-    if not is_tensor:
-        value = to_numpy(value)
+    value = _tensors.unwrapped(value) if is_tensor else to_numpy(value)
     if math.prod(value.shape) != 1:
         raise AssertionError(f"a scalar has one element, not shape {tuple(value.shape)}")
     return float((_tensors.dense(value) if is_tensor else value).item())

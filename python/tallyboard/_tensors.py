@@ -121,8 +121,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The whole of any tensor as a plain strided one, where it is."""
-    tensor = unwrapped(tensor)
+    """The whole of an unwrapped tensor as a strided one, where it is."""
     if tensor.layout is not sys.modules["torch"].strided:
         tensor = tensor.to_dense()
     if tensor.is_cpu and tensor.numel() and not tensor.untyped_storage().nbytes():
@@ -133,7 +132,7 @@ def dense(tensor: Tensor) -> Tensor:
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """The tensor as an array, shared if possible. bfloat16 and float8 become float32."""
     torch = sys.modules["torch"]
-    tensor = on_host(dense(tensor))
+    tensor = on_host(dense(unwrapped(tensor)))
     if tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16:
         tensor = tensor.float()
     if tensor.dtype == torch.bool:  # Older numpy cannot take booleans through DLPack.

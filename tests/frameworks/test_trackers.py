@@ -52,9 +52,10 @@ wandb.finish()
     while data:
         length = int.from_bytes(data[4:6], "little")
         for item in Record.FromString(data[7 : 7 + length]).history.item:
-            key = item.key or ".".join(item.nested_key)
-            if not key.startswith("_"):
-                found.add((key, item.value_json if key.endswith(("loss", "pair")) else None))
+            # wandb's guess at a directory's prefix, and its last images, depend on timing.
+            key = (item.key or ".".join(item.nested_key)).rpartition("/")[2]
+            if not key.startswith(("_", "picture")):
+                found.add((key, item.value_json))
         data = data[7 + length :]
     return found
 
@@ -62,14 +63,14 @@ wandb.finish()
 def test_wandb(tmp_path):
     ours = wandb_history(tmp_path / "ours", "tallyboard")
     assert ours == wandb_history(tmp_path / "theirs", "torch.utils.tensorboard")
-    assert len([key for key, _ in ours if key.endswith(("loss", "pair"))]) == 6
+    assert {("loss", "0.5"), ("pair", "2"), ("weights._type", '"histogram"')} <= ours
 
 
 def clearml_reports(home, module, task_first):
-    start = ['task = clearml.Task.init("p", "t", auto_resource_monitoring=False)']
-    start.insert(task_first, f'from {module} import SummaryWriter; writer = SummaryWriter("logs")')
-    lines = ["import torch", *start, LOG, "task.close()"]
-    run("\n".join(lines).replace("task = ", "import clearml; task = "), home)
+    task = 'import clearml; task = clearml.Task.init("p", "t", auto_resource_monitoring=False)'
+    writer = f'from {module} import SummaryWriter; writer = SummaryWriter("logs")'
+    start = [task, writer] if task_first else [writer, task]
+    run("\n".join(["import torch", *start, LOG, "task.close()"]), home)
     [path] = home.rglob("metrics.jsonl")
     reports = [report for line in path.read_text().splitlines() for report in json.loads(line)]
     fields = ["type", "metric", "variant", "iter", "value"]

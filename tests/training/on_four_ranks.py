@@ -161,7 +161,12 @@ def the_writer_takes_replicated_dtensors_only(directory):
     scalar = distribute_tensor(torch.tensor(2.5), mesh, [Replicate()])
     one = distribute_tensor(torch.ones(1), mesh, [Shard(0)])
     norm = distribute_tensor(whole, mesh, [Shard(0)]).norm()
-    parts = one, norm, DTensor.from_local(torch.ones(1), mesh, [Partial()])
+    parts = (
+        one,
+        norm,
+        distribute_tensor(whole, mesh, [Shard(0)]),
+        DTensor.from_local(torch.ones(1), mesh, [Partial()]),
+    )
     if dist.get_rank():  # A collective would leave rank zero waiting.
         return
     with SummaryWriter(directory / "dtensor") as writer, collectives() as seen:

@@ -1,0 +1,60 @@
+//! Loops that the benchmarks call through ctypes, to see how far the kernels are from the limits.
+
+mod sliced;
+
+use std::hint::black_box;
+use std::slice;
+
+use fearless_simd::{Level, dispatch};
+
+/// Reads `len` words once. No kernel can be faster.
+///
+/// # Safety
+/// `words` points to `len` words.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn read_once(words: *const u32, len: usize) -> u32 {
+    // SAFETY: the caller's promise.
+    let words = unsafe { slice::from_raw_parts(words, len) };
+    dispatch!(Level::new(), _simd => words.iter().fold(0, |all, word| all ^ word))
+}
+
+/// Counts `len` bucket numbers, `times` over so that they stay in the cache. No kernel that does
+/// one increment a value can be faster.
+///
+/// # Safety
+/// `buckets` points to `len` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn increment(buckets: *const u8, len: usize, times: usize) {
+    // SAFETY: the caller's promise.
+    let buckets = unsafe { slice::from_raw_parts(buckets, len) };
+    let mut counters = [[0_u32; 256]; 4];
+    for _ in 0..times {
+        count_bytes(black_box(buckets), &mut counters);
+    }
+    black_box(counters);
+}
+
+/// Counts whole blocks of `values` into 256 buckets of 10% each, by bit slices or by increments.
+///
+/// # Safety
+/// `values` points to `len` floats, and `counts` to 256 counts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn count_window(
+    values: *const f32,
+    len: usize,
+    by_slices: bool,
+    counts: *mut [u64; 256],
+) {
+    // SAFETY: the caller's promise.
+    let (values, counts) = unsafe { (slice::from_raw_parts(values, len), &mut *counts) };
+    *counts = dispatch!(Level::new(), simd => sliced::count(simd, values, by_slices));
+}
+
+#[inline(always)]
+fn count_bytes(buckets: &[u8], counters: &mut [[u32; 256]; 4]) {
+    for eight in buckets.as_chunks::<8>().0 {
+        for (lane, bucket) in eight.map(usize::from).into_iter().enumerate() {
+            counters[lane % 4][bucket] += 1;
+        }
+    }
+}

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Tests the wheel in dist/ with the oldest libraries that pyproject.toml allows, and on the newest
+# Python. Needs micromamba. Run by `make test-versions`; arguments go to pytest.
+set -euo pipefail
+root=$PWD/target/versions
+wheel=$(echo "$PWD"/dist/*.whl)
+uv=$PWD/.venv/bin/uv
+mkdir -p "$root"
+
+echo "== the newest Python"
+[ -d "$root/newest" ] || micromamba create --quiet --yes --prefix "$root/newest" \
+    --channel conda-forge python
+"$uv" pip install --quiet --python "$root/newest/bin/python" --reinstall-package tallyboard "$wheel"
+"$root/newest/bin/python" --version
+"$root/newest/bin/python" -I scripts/check_installed.py
+
+echo "== the oldest libraries"
+[ -d "$root/oldest" ] || "$uv" venv --quiet --python .venv "$root/oldest"
+# Each lower bound becomes a pin.
+grep -oE '"(numpy|pillow|tensorboard|torch)>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' |
+    tee "$root/oldest.txt"
+"$uv" pip install --quiet --python "$root/oldest" --reinstall-package tallyboard "$wheel" \
+    --requirements "$root/oldest.txt" \
+    boto3 fsspec jax matplotlib ml-dtypes onnx psutil pytest pytest-timeout soundfile tensorboardX
+"$root/oldest/bin/python" -I scripts/check_installed.py
+"$root/oldest/bin/pytest" tests/test_{same_as_torch,hard_values,histogram,writer,media,install}.py \
+    tests/training "$@"
