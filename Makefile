@@ -9,7 +9,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
 .PHONY: build demo test test-frameworks test-browser test-installs test-platforms test-versions
-.PHONY: lint lint-workflows format bench sweep wheel lock
+.PHONY: lint lint-workflows format bench sweep faults soak wheel lock
 
 build: .venv/has-build
 	$(ACTIVE) maturin develop --release --uv --quiet
@@ -57,6 +57,12 @@ bench: build .venv/has-test $(if $(REAL_WEIGHTS),.venv/has-frameworks)
 
 sweep: build .venv/has-test
 	$(BENCH) benches/sweep.py docs/speedup.svg
+
+faults: build .venv/has-test
+	$(BIN)/python benches/faults.py
+
+soak: build .venv/has-test
+	$(BIN)/python benches/soak.py
 
 # zig links against an old glibc, whatever this machine has.
 wheel: .venv/has-build .venv/has-wheel

@@ -86,7 +86,7 @@ class SummaryWriter(_base.BaseWriter):
                 scalar_value = scalar.number(tag, scalar_value, self._tb_run.warner)
                 if scalar_value is None:
                     return
-            log = self._get_file_writer().event_writer.active_log()
+            log = (self.file_writer or self._get_file_writer()).event_writer.active_log()
             if new_style:
                 log.tensor_scalar(tag, scalar_value, bool(double_precision), global_step, walltime)
             else:

@@ -12,7 +12,7 @@ use crate::error::try_filled;
 use crate::runtime::Runtime;
 
 /// Below this, clearing and folding 65,536 counters costs more than converting to float32.
-const FEWEST_16_BIT_VALUES: usize = 1 << 20;
+const FEWEST_16_BIT_VALUES: usize = 1 << 19;
 
 /// The distinct values of an array, each with its count.
 pub(super) struct Patterns(Vec<(f64, u64)>);
@@ -26,19 +26,16 @@ pub(super) fn pay_off(view: &ArrayView) -> bool {
 }
 
 pub(super) fn count(view: &ArrayView, runtime: Runtime) -> Result<Patterns> {
-    let totals = match view.element.size() {
-        1 => count_words::<u8, { pitch(1 << 8) }>(view, runtime)?,
-        _ => count_words::<u16, { pitch(1 << 16) }>(view, runtime)?,
-    };
-    let seen = totals.into_iter().enumerate().filter(|&(_, n)| n > 0);
-    let value = |bits: usize| f64::from(view.element.narrow_value(bits as u16));
-    Ok(Patterns(seen.map(|(bits, n)| (value(bits), n)).collect()))
+    match view.element.size() {
+        1 => count_words::<u8, { pitch(1 << 8) }>(view, runtime),
+        _ => count_words::<u16, { pitch(1 << 16) }>(view, runtime),
+    }
 }
 
 fn count_words<W: Word + Into<usize>, const PITCH: usize>(
     view: &ArrayView,
     runtime: Runtime,
-) -> Result<Vec<u64>> {
+) -> Result<Patterns> {
     let (len, patterns) = (view.stored_len(), 1 << (8 * size_of::<W>()));
     let chunks = Chunks::new(len);
     let mut workers = (0..parallel::thread_count(len, 4 * patterns, runtime.threads))
@@ -49,11 +46,15 @@ fn count_words<W: Word + Into<usize>, const PITCH: usize>(
         counters.make_room(range.len());
         view.for_each_block::<W>(range, &mut |block| counters.count_words(block));
     });
-    let mut totals = try_filled(0, patterns)?;
-    for counters in workers {
-        counters.for_each(|bits, count| totals[bits] += count);
+    let mut totals: Vec<_> = workers.iter_mut().map(Counters::totals).collect();
+    let mut seen = Vec::new();
+    for bits in 0..patterns {
+        let count: u64 = totals.iter_mut().filter_map(Iterator::next).sum();
+        if count > 0 {
+            seen.push((view.element.narrow_value(bits as u16).into(), count));
+        }
     }
-    Ok(totals)
+    Ok(Patterns(seen))
 }
 
 impl Patterns {

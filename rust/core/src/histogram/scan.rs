@@ -59,7 +59,7 @@ pub(super) fn count(
         .collect::<Result<Vec<_>>>()?;
     let stats = run(view, &mut tallies, runtime);
     let mut counts = try_filled(0, binning.buckets())?;
-    for tally in tallies {
+    for tally in &mut tallies {
         tally.add_to(&mut counts);
     }
     Ok((counts, stats))

@@ -99,7 +99,9 @@ impl EventLog {
     }
 
     fn own_batch(&self) -> Option<usize> {
-        let is_own = |&owner: &ThreadId| owner == thread::current().id();
+        // `thread::current` counts references, with two atomic operations for each event.
+        thread_local!(static THIS: ThreadId = thread::current().id());
+        let is_own = |owner: &ThreadId| THIS.with(|this| this == owner);
         self.batches.iter().position(is_own)
     }
 

@@ -1,5 +1,8 @@
 //! Counters that are cheap to increment and cannot overflow.
 
+use std::ops::Range;
+use std::sync::Mutex;
+
 use crate::Result;
 use crate::array::Word;
 use crate::error::try_filled;
@@ -28,7 +31,7 @@ impl<const PITCH: usize> Counters<PITCH> {
     pub fn new(slots: usize) -> Result<Self> {
         assert!(PITCH == 0 || slots <= PITCH);
         Ok(Self {
-            cells: try_filled(0, (COPIES - 1) * PITCH + slots)?,
+            cells: zeros((COPIES - 1) * PITCH + slots)?,
             slots,
             spilled: Vec::new(),
             room: ROOM,
@@ -48,18 +51,12 @@ impl<const PITCH: usize> Counters<PITCH> {
         self.room -= values;
     }
 
-    /// Gives `visit` each slot with a count. A slot can come twice.
-    #[inline]
-    pub fn for_each(mut self, mut visit: impl FnMut(usize, u64)) {
+    /// The count of each slot.
+    pub fn totals(&mut self) -> impl ExactSizeIterator<Item = u64> {
         self.fold_copies();
-        for (slot, &count) in self.cells[..self.slots].iter().enumerate() {
-            if count > 0 {
-                visit(slot, count.into());
-            }
-        }
-        for (slot, &count) in self.spilled.iter().enumerate() {
-            visit(slot, count);
-        }
+        let spilled = |slot| self.spilled.get(slot).copied().unwrap_or(0);
+        let cells = self.cells[..self.slots].iter().enumerate();
+        cells.map(move |(slot, &count)| u64::from(count) + spilled(slot))
     }
 
     /// Moves all counts to the first copy, which has room for them.
@@ -121,6 +118,34 @@ impl<const PITCH: usize> Cells<'_, PITCH> {
     }
 }
 
+/// Counters for 16-bit patterns fill a megabyte, whose page faults would cost as much as counting
+/// two million values. So a few are kept. The lock is only ever tried: a fork may leave it held.
+static SPARE: Mutex<Vec<Vec<u32>>> = Mutex::new(Vec::new());
+const SPARE_LENGTHS: Range<usize> = 1 << 18..1 << 19;
+const MOST_SPARE: usize = 8;
+
+fn zeros(len: usize) -> Result<Vec<u32>> {
+    if SPARE_LENGTHS.contains(&len)
+        && let Some(mut cells) = SPARE.try_lock().ok().and_then(|mut spare| spare.pop())
+    {
+        cells.clear();
+        cells.resize(len, 0);
+        return Ok(cells);
+    }
+    try_filled(0, len)
+}
+
+impl<const PITCH: usize> Drop for Counters<PITCH> {
+    fn drop(&mut self) {
+        if SPARE_LENGTHS.contains(&self.cells.len())
+            && let Ok(mut spare) = SPARE.try_lock()
+            && spare.len() < MOST_SPARE
+        {
+            spare.push(std::mem::take(&mut self.cells));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -132,8 +157,6 @@ mod tests {
             counters.make_room(ROOM);
             counters.cells[300 + 7] += ROOM as u32;
         }
-        let mut total = 0;
-        counters.for_each(|slot, count| total += count * u64::from(slot == 7));
-        assert_eq!(total, 3 << 31);
+        assert_eq!(counters.totals().nth(7), Some(3 << 31));
     }
 }

@@ -62,8 +62,11 @@ impl<'a> Tally<'a> {
         }
     }
 
-    pub fn add_to(self, counts: &mut [u64]) {
-        let add = |slot, count| {
+    pub fn add_to(&mut self, counts: &mut [u64]) {
+        let add = |(slot, count)| {
+            if count == 0 {
+                return;
+            }
             let bucket = match self.binning.method {
                 Method::Table => default_edges::bucket_of_slot(slot),
                 _ => Some(slot),
@@ -72,9 +75,9 @@ impl<'a> Tally<'a> {
                 *total += count;
             }
         };
-        match self.store {
-            Store::Copied(counters) => counters.for_each(add),
-            Store::Single(counters) => counters.for_each(add),
+        match &mut self.store {
+            Store::Copied(counters) => counters.totals().enumerate().for_each(add),
+            Store::Single(counters) => counters.totals().enumerate().for_each(add),
         }
     }
 }
@@ -86,6 +89,9 @@ fn count_binned<T: Float, const PITCH: usize>(
     block: &[T],
 ) {
     let (span, edges) = (Span::of(binning), &binning.edges[..]);
+    // The compiler turns a search into AVX2 gathers, which are slower than plain loads.
+    let searches = binning.method == Method::Search;
+    let level = if searches { Level::baseline() } else { level };
     macro_rules! count_by {
         (|$simd:ident, $group:ident| $slots:expr) => {
             dispatch!(level, $simd => {
