@@ -1,5 +1,6 @@
 """Histograms and scalars beside the peers, from the Python call through flush."""
 
+import os
 import threading
 from contextlib import contextmanager, nullcontext
 
@@ -136,6 +137,24 @@ def log_scalar(writer, step):
 @pytest.mark.parametrize("contender", WRITERS)
 def test_scalar(race, contender):
     race("add_scalar", contender, log_scalar, 25, calls=5000)
+
+
+def test_bare_append(measure, note, tmp_path):
+    """The least that a scalar can cost if it is to be with the OS when the call returns."""
+    record, calls = bytes(50), 5000
+    descriptor = os.open(tmp_path / "file", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def work():
+        for _ in range(calls):
+            os.write(descriptor, record)
+
+    def all_contenders(seconds):
+        times = (f"{name} {time * 1e6:.2f}" for name, time in seconds["add_scalar"].items())
+        yield "add_scalar, in µs: " + "; ".join(times)
+
+    measure("add_scalar", f"{OURS}'s floor, a bare os.write", work, calls)
+    os.close(descriptor)
+    note(all_contenders)
 
 
 def test_scalar_in_a_batch(race):

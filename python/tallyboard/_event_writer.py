@@ -24,13 +24,13 @@ class EventWriter:
     def __init__(self, directory: Directory, suffix: str, purge_step: object = None) -> None:
         self.directory = directory
         self.log = _native.EventLog(directory.local_path, socket.gethostname(), suffix, purge_step)
-        self._active = False
+        self.active = False
         self._announced = False
         self._tapped = False
 
     def active_log(self) -> _native.EventLog:
         """The log, once the directory and the trackers know that it is about to be written to."""
-        if not self._active:
+        if not self.active:
             self._activate()
         if "clearml" in sys.modules and not self._tapped and self.directory.local_path is not None:
             self._tapped = True
@@ -43,11 +43,11 @@ class EventWriter:
             _uploading.add(self)
             _watch_exit_of_worker(os.getpid())
         # First, so that a `close` on another thread has the last word.
-        self._active = True
+        self.active = True
         try:
             directory.open()
         except BaseException:
-            self._active = False
+            self.active = False
             raise
         if directory.local_path is not None and not self._announced:
             self._announced = True
@@ -94,7 +94,7 @@ class EventWriter:
 
     def finish_file(self) -> None:
         """`close`, for a caller that closes the directory itself."""
-        self._active = self._announced = False
+        self.active = self._announced = False
         try:
             self.log.close()
         finally:
@@ -140,7 +140,7 @@ def _watch_exit_of_worker(pid: int) -> None:
 def _deactivate_in_child() -> None:
     """A child that logs starts uploads of its own, since it may outlive its parent."""
     for writer in list(_uploading):
-        writer._active = False
+        writer.active = False
 
 
 if hasattr(os, "register_at_fork"):

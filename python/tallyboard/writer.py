@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from sys import modules
 from typing import Any
 
 from tallyboard import _arrays, _base, _native
@@ -86,7 +87,9 @@ class SummaryWriter(_base.BaseWriter):
                 scalar_value = scalar.number(tag, scalar_value, self._tb_run.warner)
                 if scalar_value is None:
                     return
-            log = (self.file_writer or self._get_file_writer()).event_writer.active_log()
+            # Two Python calls would be a fifth of a batched scalar's time, so they are skipped.
+            events = (self.file_writer or self._get_file_writer()).event_writer
+            log = events.log if events.active and "clearml" not in modules else events.active_log()
             if new_style:
                 log.tensor_scalar(tag, scalar_value, bool(double_precision), global_step, walltime)
             else:

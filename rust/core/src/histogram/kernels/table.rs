@@ -22,7 +22,7 @@ pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
     let (groups, tail) = block.as_chunks::<GROUP>();
     if has_many_zeros(simd, groups) {
         let mut others = [T::NAN; BLOCK];
-        let mut len = 0;
+        let (mut len, mut counted) = (0, 0);
         for group in groups {
             moments.add(group);
             for lanes in group.chunks_exact(T::Native::<S>::LEN) {
@@ -33,14 +33,13 @@ pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
                     .store_slice(&mut others[len..][..lanes.len()]);
                 len += kept.to_bitmask().count_ones() as usize;
             }
+            // Well behind the stores, so that the loads need not wait for them.
+            if counted + 4 * GROUP <= len {
+                counter.all(&others[counted..][..8]);
+                counted += 8;
+            }
         }
-        // Counting reads nothing from the array, so the hardware would not fetch ahead by itself.
-        let (groups_left, rest) = others[..len].as_chunks::<8>();
-        for (index, eight) in groups_left.iter().enumerate() {
-            prefetch(block.as_ptr_range().end.wrapping_add(index * GROUP));
-            counter.all(eight);
-        }
-        counter.all(rest);
+        counter.all(&others[counted..len]);
         counter.repeated(&T::ZERO, groups.len() * GROUP - len);
     } else {
         // Look-ups and increments occupy the scalar units and the sums the vector units, so one
@@ -83,15 +82,5 @@ impl<const PITCH: usize> Counter<'_, PITCH> {
     #[inline(always)]
     fn repeated<T: Float>(&mut self, value: &T, times: usize) {
         self.0.add(value.default_slot(), times as u32);
-    }
-}
-
-#[inline(always)]
-fn prefetch<T>(_address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is only a hint, and cannot fault at any address.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
     }
 }
