@@ -19,9 +19,14 @@ echo "== the oldest libraries"
 # Each lower bound becomes a pin.
 grep -oE '"(numpy|pillow|tensorboard|torch)>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' |
     tee "$root/oldest.txt"
+# That TensorBoard imports pkg_resources, which later versions of setuptools lack.
 "$uv" pip install --quiet --python "$root/oldest" --reinstall-package tallyboard "$wheel" \
     --requirements "$root/oldest.txt" \
-    boto3 fsspec jax matplotlib ml-dtypes onnx psutil pytest pytest-timeout soundfile tensorboardX
+    "setuptools<81" boto3 fsspec jax matplotlib ml-dtypes onnx psutil pytest pytest-timeout soundfile tensorboardX
 "$root/oldest/bin/python" -I scripts/check_installed.py
-"$root/oldest/bin/pytest" tests/test_{same_as_torch,hard_values,histogram,writer,media,install}.py \
+# Left out: where the old numpy or torch, which are the reference, differ from the current ones at
+# the edge of float precision; freed storage, which that torch refuses itself; and FSDP2, which it
+# cannot run on a CPU.
+left_out="histc_corner_cases or (bad_input and 20) or freed or fsdp or hsdp or monitored_training"
+"$root/oldest/bin/pytest" -k "not ($left_out)" tests/test_{same_as_torch,hard_values,histogram,writer,media,install}.py \
     tests/training "$@"

@@ -118,7 +118,7 @@ def dashboard(browser, board, name):
     page = browser.new_page(viewport={"width": 1500, "height": 900})
     page.set_default_timeout(60_000)
     page.goto(f"{board.url}#{name}")
-    yield page
+    yield page.frame_locator("iframe").frame_locator("iframe") if name == "projector" else page
     page.screenshot(path=SCREENSHOTS / f"{name}.png")
     page.close()
 

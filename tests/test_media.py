@@ -128,7 +128,8 @@ def gif(directory):
 
 
 def frames(directory):
-    return np.array([frame.convert("RGB") for frame in ImageSequence.Iterator(gif(directory))])
+    images = ImageSequence.Iterator(gif(directory))
+    return np.array([np.asarray(frame.convert("RGB")) for frame in images])
 
 
 @pytest.mark.parametrize(("clips", "channels"), [(1, 3), (2, 1), (3, 3), (4, 3), (7, 1), (9, 3)])

@@ -207,6 +207,7 @@ BAD_CALLS = [
     ("add_histogram_raw", (0, 1, 1, 1, 1, [1, 2], [1])),
     ("add_histogram_raw", ("0", 1, 1, 1, 1, [1], [1])),
     ("add_text", (3,)),
+    ("add_scalars", (1.0,)),
     ("add_scalars", ({1: 1.0},)),
     ("add_scalars", ({"a": None},)),
 ]

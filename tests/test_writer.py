@@ -117,7 +117,7 @@ def test_add_histograms_equals_a_loop(tmp_path, bins):
 @pytest.mark.parametrize(
     ("tag", "values", "error"),
     [
-        ("bad", None, NotImplementedError),
+        ("bad", {}, NotImplementedError),
         ("bad", np.ones(0), ValueError),
         ("bad", np.full(2, 1e30), ValueError),
         ("bad\ud800", [1], ValueError),
@@ -129,9 +129,9 @@ def test_add_histograms_writes_nothing_if_an_entry_is_bad(writer, tmp_path, tag,
     assert read_values(tmp_path) == []
 
 
-def test_add_histograms_goes_on_past_a_diverged_tensor(writer, tmp_path):
+def test_add_histograms_goes_on_past_a_diverged_or_missing_tensor(writer, tmp_path):
     with pytest.warns(TallyboardWarning, match="'diverged'"):
-        writer.add_histograms({"diverged": np.full(3, np.nan), "good": [1.0]})
+        writer.add_histograms({"diverged": np.full(3, np.nan), "frozen": None, "good": [1.0]})
     assert [value.tag for _, value in read_values(tmp_path)] == ["good"]
 
 

@@ -259,11 +259,14 @@ class BaseWriter:
         return self._get_file_writer().event_writer.batch()
 
     def flush(self) -> None:
-        """Writes what a batch holds back; everything else is already with the OS."""
+        """Writes what a batch holds back and, with a URL, asks for an upload. Does not wait."""
         self._tb_run.flush()
 
     def close(self) -> None:
-        """Finishes the files. Logging afterwards opens new ones."""
+        """Finishes the files. Logging afterwards opens new ones.
+
+        With a URL, waits for the upload, and raises OSError if that fails.
+        """
         self.file_writer = self.all_writers = None
         self._tb_run.close()
 

@@ -42,7 +42,7 @@ def count(bins: Any) -> int:
     try:
         number = operator.index(bins)
     except TypeError:
-        raise TypeError(f"bins must be a count, a rule's name or edges, not {bins!r}") from None
+        raise TypeError(f"the number of bins must be an integer, not {bins!r}") from None
     if not 1 <= number <= _native.MAX_BINS:
         raise ValueError(f"the number of bins must be from 1 to {_native.MAX_BINS}, not {number}")
     return number

@@ -202,10 +202,10 @@ class SummaryWriter(_base.BaseWriter):
         """
         with naming(main_tag):
             step, moment = _native.EventLog.check_moment(global_step, walltime)
-            tag = _clean(main_tag)
+            tag, values = _clean(main_tag), scalar.series(tag_scalar_dict)
         logdir = self._get_file_writer().get_logdir()
         points = []
-        for key, value in tag_scalar_dict.items():
+        for key, value in values:
             with naming(label := f"{main_tag}/{key}"):
                 series = self._tb_run.below(main_tag + "/" + key)
                 points.append(

@@ -31,7 +31,7 @@ class SummaryWriter(_base.BaseWriter):
     """Writes TensorBoard event files. When an `add_*` call returns, its record is with the OS.
 
     Args:
-        log_dir: Where to write; by default `runs/<date>_<host><comment>`.
+        log_dir: Where to write, a path or a URL; by default `runs/<date>_<host><comment>`.
         comment: The end of the default directory's name; ignored with `log_dir`.
         purge_step: For a resumed run: readers drop earlier events from this step on.
         max_queue: Accepted and unused, since there is no queue.
@@ -108,9 +108,10 @@ class SummaryWriter(_base.BaseWriter):
         with naming(main_tag):
             step, moment = _native.EventLog.check_moment(global_step, walltime)
             prefix = _native.EventLog.check_tag(main_tag).replace("/", "_") + "_"
+            values = scalar.series(tag_scalar_dict)
         self._get_file_writer()
         points = []
-        for key, value in tag_scalar_dict.items():
+        for key, value in values:
             with naming(label := f"{main_tag}/{key}"):
                 series = self._tb_run.below(prefix + key)
                 points.append((series, scalar.number(label, value, self._tb_run.warner)))
@@ -148,7 +149,7 @@ class SummaryWriter(_base.BaseWriter):
     ) -> None:
         """`add_histogram` for each tag of `mapping`, such as a whole model, and faster.
 
-        If one entry is bad, none is written.
+        None, as for a missing gradient, is left out. If one entry is bad, none is written.
         """
         events, bins = self._get_file_writer().event_writer, self._resolve_bins(bins)
         histogram.write_all(

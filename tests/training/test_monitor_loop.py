@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,34 @@ def test_due_steps(tmp_path, steps, due):
             monitor.on_batch_end(step, {"loss": step})
         assert read_scalars(tmp_path / "train", "loss") == [(step, step) for step in due]
     assert run_directories(tmp_path) == ["train"]
+
+
+def test_metrics_that_miss_the_due_report_are_logged_once_in_each_interval(tmp_path):
+    with Monitor(tmp_path, summary_interval=10) as monitor:
+        for step in range(30):
+            monitor.on_batch_end(step, {"g": 1, **({"rare": 1} if step % 5 == 4 else {})})
+            monitor.on_batch_end(step, {"d": 1})
+    for tag, steps in {"g": [0, 10, 20], "d": [0, 10, 20], "rare": [4, 14, 24]}.items():
+        assert read_scalars(tmp_path / "train", tag) == [(step, 1) for step in steps]
+
+
+@pytest.mark.parametrize("ending", ["", "del monitor; import os; os._exit(0)"])
+def test_the_last_evaluation_is_written_without_close(tmp_path, ending):
+    code = f"""if True:
+        from tallyboard.training import Monitor
+        monitor = Monitor({str(tmp_path)!r})
+        monitor.on_batch_end(3, {{"loss": 2}}, train=False)
+        {ending}
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert read_scalars(tmp_path / "validation", "loss") == [(3, 2)]
+
+
+def test_arguments_of_the_wrong_kind(tmp_path):
+    with pytest.raises(TypeError, match="log_dir must be a path"):
+        Monitor(torch.nn.Linear(1, 1))
+    with Monitor(tmp_path) as monitor, pytest.raises(TypeError, match="metrics must map"):
+        monitor.on_batch_end(0, 0.5)
 
 
 def test_validation_is_averaged_and_overlays(tmp_path):
@@ -95,7 +125,8 @@ def test_a_metric_that_diverges_between_due_steps(tmp_path, kind):
     with pytest.warns(TallyboardWarning) as caught:
         train(Monitor(tmp_path, summary_interval=10))
     assert [str(warning.message) for warning in caught] == ["divergence at step 7: 'loss' is inf"]
-    assert read_scalars(tmp_path / "train", "loss") == [(0, 1), (10, math.inf), (20, math.inf)]
+    diverged = [(step, math.inf) for step in (7, 10, 20)]
+    assert read_scalars(tmp_path / "train", "loss") == [(0, 1), *diverged]
     with pytest.raises(FloatingPointError, match="step 7: 'loss'"):
         train(Monitor(tmp_path, on_divergence="raise"))
 

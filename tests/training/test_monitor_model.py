@@ -362,6 +362,7 @@ def test_no_tensor_is_kept(tmp_path, model, optimizer):
 
 def test_a_copy_of_the_model_is_not_watched(tmp_path, model, optimizer):
     with Monitor(tmp_path, model, optimizer, **EVERY_STEP) as monitor:
+        assert b"tallyboard" not in pickle.dumps(model)
         for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             other(torch.randn(9, 6))
         monitor.on_batch_end(0, {"loss": train_step(model, optimizer)})

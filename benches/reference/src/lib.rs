@@ -7,6 +7,9 @@ use std::slice;
 
 use fearless_simd::{Level, dispatch};
 
+/// Between copies of 256 counters: as in the kernels, it keeps them out of each other's cache sets.
+const PITCH: usize = 256 + 272;
+
 /// Reads `len` words once. No kernel can be faster.
 ///
 /// # Safety
@@ -27,7 +30,7 @@ pub unsafe extern "C" fn read_once(words: *const u32, len: usize) -> u32 {
 pub unsafe extern "C" fn increment(buckets: *const u8, len: usize, times: usize) {
     // SAFETY: the caller's promise.
     let buckets = unsafe { slice::from_raw_parts(buckets, len) };
-    let mut counters = [[0_u32; 256]; 4];
+    let mut counters = [[0; PITCH]; 4];
     for _ in 0..times {
         count_bytes(black_box(buckets), &mut counters);
     }
@@ -51,7 +54,7 @@ pub unsafe extern "C" fn count_window(
 }
 
 #[inline(always)]
-fn count_bytes(buckets: &[u8], counters: &mut [[u32; 256]; 4]) {
+fn count_bytes(buckets: &[u8], counters: &mut [[u32; PITCH]; 4]) {
     for eight in buckets.as_chunks::<8>().0 {
         for (lane, bucket) in eight.map(usize::from).into_iter().enumerate() {
             counters[lane % 4][bucket] += 1;

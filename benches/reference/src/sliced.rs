@@ -15,7 +15,7 @@ const SPARSE: u64 = 96;
 
 #[inline(always)]
 pub fn count<S: Simd>(simd: S, values: &[f32], by_slices: bool) -> [u64; 256] {
-    let (mut counts, mut counters) = ([0; 256], [[0; 256]; 4]);
+    let (mut counts, mut counters) = ([0; 256], [[0; crate::PITCH]; 4]);
     let mut adders = [[u64x4::splat(simd, 0); 4]; 256];
     let mut buckets = [0; BLOCK];
     for block in values.as_chunks::<BLOCK>().0 {

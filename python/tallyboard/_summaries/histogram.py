@@ -46,6 +46,7 @@ def write_all(
     """`write` for each entry, in few appends. One bad entry and none is written."""
     log, rule = events.active_log(), _bins.rule(bins)
     step, time = log.check_moment(step, time)
+    mapping = {tag: values for tag, values in mapping.items() if values is not None}
     jobs = {tag: (v, rule) for tag, v in mapping.items() if not isinstance(v, Histogram)}
     results = _reduce.histograms(jobs)
     cores = {}

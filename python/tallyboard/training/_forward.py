@@ -1,6 +1,7 @@
 """What a model's forward pass shows: its inputs and its activations."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,11 +23,8 @@ class _Hook(partial[None]):
     """A hook that does nothing in a pickled or deep-copied model, and drags nothing along."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (_ignore,)
-
-
-def _ignore(*_: object) -> None:
-    pass
+        # A function that takes anything and returns None, and loads where tallyboard is absent.
+        return partial, (nullcontext().__exit__,)
 
 
 class ActivationProbe:

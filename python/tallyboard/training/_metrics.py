@@ -40,6 +40,33 @@ def any_not_finite(metrics: Mapping[str, Any]) -> bool:
     return False
 
 
+class Unreported:
+    """Lets each metric through once in each interval, so that one never seen on a due step, or
+    only in a step's second report, is not lost."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._reported: set[str] = set()
+
+    def none_in(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether `take` would return nothing on an ordinary step."""
+        return not self._enabled or self._reported.issuperset(metrics)
+
+    def take(self, metrics: Mapping[str, Any], due: bool, diverging: bool) -> list[str]:
+        """The names to log now. The curve should show where a metric diverged."""
+        if not self._enabled:
+            return []
+        if due:
+            self._reported.clear()
+        names = [
+            name
+            for name, value in metrics.items()
+            if name not in self._reported or (diverging and any_not_finite({name: value}))
+        ]
+        self._reported.update(names)
+        return names
+
+
 class Evaluation:
     """The weighted mean of each metric over a series of validation batches."""
 

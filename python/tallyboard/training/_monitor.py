@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import operator
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -81,6 +83,8 @@ class Monitor:
             Interval("image_interval", image_interval): frozenset({"images"}),
         }
         self._file_interval = Interval("file_interval", file_interval)
+        logs_metrics = summary_interval is not None and "metrics" not in self._skipped
+        self._unreported = _metrics.Unreported(logs_metrics)
         self._divergence = Divergence(on_divergence)
         self._warner = OnceWarner()
         is_count = hasattr(bins, "__index__") and not getattr(bins, "ndim", 0)
@@ -113,6 +117,8 @@ class Monitor:
         self._stride = 1
         self._closed = False
         self._prepare_for(0)
+        self._creator = os.getpid()
+        _monitors.add(self)
 
     def on_batch_end(
         self,
@@ -128,6 +134,8 @@ class Monitor:
         `batch_size` weights those means; in training it replaces the size of the model's input.
         """
         step = operator.index(step)
+        if not hasattr(metrics, "items"):
+            raise TypeError(f"metrics must map names to numbers, not be a {type(metrics).__name__}")
         if batch_size is not None and (batch_size := operator.index(batch_size)) < 0:
             raise ValueError(f"batch_size must not be negative, not {batch_size}")
         if not train:
@@ -144,6 +152,7 @@ class Monitor:
         if (
             step + self._stride < self._idle_until
             and not self._train._pending
+            and self._unreported.none_in(metrics)
             and not (self._divergence.watching and _metrics.any_not_finite(metrics))
         ):
             self._train._iter = step + self._stride
@@ -188,6 +197,15 @@ class Monitor:
         finally:
             self._train.__exit__(exc_type, exc_val, exc_tb)
 
+    def __del__(self) -> None:
+        if hasattr(self, "_creator"):  # Not if the constructor raised.
+            self._write_last_evaluation()
+
+    def _write_last_evaluation(self) -> None:
+        """For a Monitor that is never closed. A forked child leaves it to its parent."""
+        if self._creator == os.getpid():
+            self._write_evaluation()
+
     def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError("the Monitor is closed")
@@ -218,10 +236,12 @@ class Monitor:
             wanted = self._watcher.settle(wanted)
             samples = self._watcher.read_forward(wanted, findings)
             batch_size = samples if batch_size is None else batch_size
-        values = {}
-        if wanted or _metrics.any_not_finite(metrics):
-            values = _metrics.numbers(metrics, self._warner)
-            self._divergence.note_metrics(values)
+        diverging = self._divergence.watching and _metrics.any_not_finite(metrics)
+        names = self._unreported.take(metrics, "metrics" in wanted, diverging)
+        read = metrics if wanted or diverging else {name: metrics[name] for name in names}
+        values = _metrics.numbers(read, self._warner)
+        self._divergence.note_metrics(values)
+        values = {name: value for name, value in values.items() if name in names}
         if self._watcher is not None:
             self._watcher.read_parameters(wanted, findings)
         if "batch_size" in wanted and batch_size is not None:
@@ -230,7 +250,7 @@ class Monitor:
             findings.values.update(self._speedometer.take(batch_size))
         if "memory" in wanted:
             findings.values.update(_resources.memory())
-        return findings.values | values if "metrics" in wanted else findings.values
+        return findings.values | values
 
     def _prepare_for(self, step: int) -> None:
         """Arms the probes for the step that is expected next, and works out how long to idle."""
@@ -271,6 +291,15 @@ class Monitor:
             self._write_evaluation()
             self._train_files.hand_over()
             self._validation_files.hand_over()
+
+
+_monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
+
+
+@atexit.register
+def _write_last_evaluations() -> None:
+    for monitor in list(_monitors):
+        monitor._write_last_evaluation()
 
 
 def _checked_switches(skip: Collection[str]) -> frozenset[str]:

@@ -22,6 +22,8 @@ def rank() -> int:
 
 def root(log_dir: str | os.PathLike[str], hands_over_files: bool) -> str:
     """What the runs' names are joined to: a URL, or a path that a later `chdir` does not move."""
+    if not isinstance(log_dir, (str, os.PathLike)):
+        raise TypeError(f"log_dir must be a path or a URL, not {type(log_dir).__name__}")
     path = local_path_of(str(log_dir))
     if path is not None:
         return str(Path(path).absolute())
