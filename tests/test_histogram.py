@@ -1,5 +1,6 @@
 """`histogram`, `histc` and the `Histogram` value."""
 
+import base64
 import os
 import pickle
 import subprocess
@@ -98,6 +99,15 @@ def test_histograms_add():
 @pytest.mark.parametrize("result", [histogram(VALUES), histc(VALUES), histogram([np.nan])])
 def test_pickle(result):
     assert pickle.loads(pickle.dumps(result)) == result
+
+
+def test_a_pickle_from_version_0_1_opens():
+    stored = base64.b64decode(
+        "gASVowAAAAAAAACMCnRhbGx5Ym9hcmSUjAlIaXN0b2dyYW2Uk5QpgZR9lCiMBWVkZ2VzlEMYAAAAAAAAAAAAAAAA"
+        "AAAAQAAAAAAAABBAlIwGY291bnRzlEMQAQAAAAAAAAACAAAAAAAAAJSMBXN0YXRzlChHP/AAAAAAAABHQAAAAAAA"
+        "AABLA0dAFAAAAAAAAEdAIgAAAAAAAEsBSwB0lIwHdHJpbW1lZJSJdWIu"
+    )
+    assert pickle.loads(stored) == histc([1, 2, 2, np.nan], 2, 0, 4)
 
 
 @pytest.mark.parametrize("bins", ["tensorflow", 100, [-1, 0, 0.1, 2]])
