@@ -38,11 +38,23 @@ def wandb_history(home, module):
     from wandb.proto.wandb_internal_pb2 import Record
 
     script = f"""
-import wandb
+import time, wandb
 from {module} import SummaryWriter
 wandb.init(sync_tensorboard=True, settings=wandb.Settings(x_disable_stats=True))
 writer = SummaryWriter("logs")
-{LOG}
+{LOG.replace("writer.close()", "")}
+# wandb can drop what it reads while finishing, so wait until it has shown a later step.
+for step in (8, 9):
+    writer.add_scalar("end", 1, step)
+    writer.add_scalars("pair", {{"a": -1}}, step)
+writer.close()
+for attempt in range(300):
+    shown = {{key.rpartition("/")[2]: value for key, value in dict(wandb.summary).items()}}
+    if shown.get("end") == 1 and shown.get("pair") == -1:
+        break
+    time.sleep(0.2)
+else:
+    raise TimeoutError(shown)
 wandb.finish()
 """
     run(script, home)
@@ -52,9 +64,9 @@ wandb.finish()
     while data:
         length = int.from_bytes(data[4:6], "little")
         for item in Record.FromString(data[7 : 7 + length]).history.item:
-            # wandb's guess at a directory's prefix, and its last images, depend on timing.
+            # wandb's guess at a directory's prefix depends on timing.
             key = (item.key or ".".join(item.nested_key)).rpartition("/")[2]
-            if not key.startswith(("_", "picture")):
+            if key.startswith(("loss", "pair", "weights", "picture.width")):
                 found.add((key, item.value_json))
         data = data[7 + length :]
     return found
@@ -64,6 +76,7 @@ def test_wandb(tmp_path):
     ours = wandb_history(tmp_path / "ours", "tallyboard")
     assert ours == wandb_history(tmp_path / "theirs", "torch.utils.tensorboard")
     assert {("loss", "0.5"), ("pair", "2"), ("weights._type", '"histogram"')} <= ours
+    assert ("picture.width", "4") in ours
 
 
 def clearml_reports(home, module, task_first):
