@@ -10,12 +10,17 @@ import pytest
 pytestmark = pytest.mark.frameworks
 
 LOG = """
+import time
 import numpy as np
 for step in range(3):
     writer.add_scalar("loss", 1 / (step + 1), step)
-    writer.add_scalars("pair", {"a": step}, step)
 writer.add_histogram("weights", np.arange(9.0), 3)
 writer.add_image("picture", np.zeros((3, 4, 4)), 3)
+writer.flush()
+# Last: wandb takes a subdirectory's file for its parent's too, and can miss later events there.
+time.sleep(1)
+for step in range(3):
+    writer.add_scalars("pair", {"a": step}, step)
 writer.close()
 """
 
@@ -38,23 +43,11 @@ def wandb_history(home, module):
     from wandb.proto.wandb_internal_pb2 import Record
 
     script = f"""
-import time, wandb
+import wandb
 from {module} import SummaryWriter
 wandb.init(sync_tensorboard=True, settings=wandb.Settings(x_disable_stats=True))
 writer = SummaryWriter("logs")
-{LOG.replace("writer.close()", "")}
-# wandb can drop what it reads while finishing, so wait until it has shown a later step.
-for step in (8, 9):
-    writer.add_scalar("end", 1, step)
-    writer.add_scalars("pair", {{"a": -1}}, step)
-writer.close()
-for attempt in range(300):
-    shown = {{key.rpartition("/")[2]: value for key, value in dict(wandb.summary).items()}}
-    if shown.get("end") == 1 and shown.get("pair") == -1:
-        break
-    time.sleep(0.2)
-else:
-    raise TimeoutError(shown)
+{LOG}
 wandb.finish()
 """
     run(script, home)
