@@ -102,7 +102,7 @@ class BaseWriter:
             moment = _native.EventLog.check_moment(*file_writer._with_defaults(step, walltime))
             yield Entry(file_writer, warner, _native.EventLog.check_tag(tag), *moment)
         except NoDataError as error:
-            warner.warn(tag, "no data", f"nothing was logged: {error}")
+            warner.warn_of_no_data(tag, error)
         except INPUT_ERRORS as error:
             raise tagged(tag, error) from None
 

@@ -71,3 +71,7 @@ class OnceWarner:
             self._seen.clear()
         self._seen.add(key)
         warn(f"{tag!r}: {message}")
+
+    def warn_of_no_data(self, tag: object, error: NoDataError) -> None:
+        """Warns that a call was skipped because its input has no values."""
+        self.warn(tag, "no data", f"nothing was logged: {error}")

@@ -261,7 +261,7 @@ class SummaryWriter(_base.BaseWriter):
     ) -> None:
         """`add_histogram` for each tag of `mapping`, such as a whole model, and faster.
 
-        If one entry is bad, none is written.
+        None, as for a missing gradient, is left out. If one entry is bad, none is written.
         """
         file_writer, bins = self._get_file_writer(), self._resolve_bins(bins)
         cleaned = _with_clean_tags(mapping)

@@ -28,7 +28,7 @@ def write(
         try:
             core = _reduce.require_values(_reduce.histogram(values, _bins.rule(bins)))
         except NoDataError as error:
-            warner.warn(tag, "no data", f"nothing was logged: {error}")
+            warner.warn_of_no_data(tag, error)
             return
     written = log.histogram(tag, _bins.coarsened(core, max_bins), step, time)
     _warn_of_omissions(warner, tag, values, core, written)
@@ -53,7 +53,7 @@ def write_all(
     for tag, values in mapping.items():
         result = results[tag] if tag in jobs else values._core
         if isinstance(result, NoDataError):
-            warner.warn(tag, "no data", f"nothing was logged: {result}")
+            warner.warn_of_no_data(tag, result)
             continue
         with naming(tag):
             log.check_tag(tag)

@@ -22,5 +22,5 @@ def number(tag: object, value: object, warner: OnceWarner) -> float | None:
     try:
         return _arrays.to_float(value)
     except NoDataError as error:
-        warner.warn(tag, "no data", f"nothing was logged: {error}")
+        warner.warn_of_no_data(tag, error)
         return None

@@ -142,7 +142,7 @@ class EventStorage:
                 try:
                     converted[_native.EventLog.check_tag(name)] = convert(value)
                 except NoDataError as error:
-                    self._warner.warn(name, "no data", f"nothing was logged: {error}")
+                    self._warner.warn_of_no_data(name, error)
         self._put(converted)
 
     def _put(self, values: Mapping[str, float | Histogram | NDArray[Any]]) -> None:
