@@ -25,6 +25,8 @@ DESCRIPTION = (
     f"{HELP}. Each run becomes one event file. Runs of the same name in several sources are "
     "joined, in the order given. Patterns match the tags' old names. Sources are never changed."
 )
+# The Monitor's own records are not curves, so a pattern must spell this out to reach them.
+_OWN_TAGS = "_tallyboard/"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -79,9 +81,10 @@ class _Edits:
         self.selections = [self._kept, self._dropped, *thinned, *self._renames]
 
     def __call__(self, tag: str) -> tuple[str, int] | None:
-        strides = [stride for selected, stride in self._strides if selected(tag)]
-        names = [rename.apply(tag) for rename in self._renames if rename(tag)]
-        if self._dropped(tag) | (not self._kept(tag)):
+        prefix = _OWN_TAGS if tag.startswith(_OWN_TAGS) else ""
+        strides = [stride for selected, stride in self._strides if selected(tag, prefix)]
+        names = [rename.apply(tag) for rename in self._renames if rename(tag, prefix)]
+        if self._dropped(tag, prefix) | (not (self._kept(tag) or prefix)):
             return None
         return [*names, tag][0], [*strides, 1][0]
 
@@ -93,7 +96,9 @@ class _Rename(Selection):
             raise argparse.ArgumentError(None, "--rename needs a final * in both names or in none")
         self._old, self._new = old, new
 
-    def __call__(self, name: str) -> bool:
+    def __call__(self, name: str, prefix: str = "") -> bool:
+        if not self._old.startswith(prefix):
+            return False
         found = name.startswith(self._old[:-1]) if self._old.endswith("*") else name == self._old
         if found:
             self.unmatched.clear()

@@ -19,11 +19,15 @@ class Selection:
                 raise TypeError(f"{argument} must be a glob pattern or several, not {patterns!r}")
         self.unmatched = dict.fromkeys(self._patterns or ())
 
-    def __call__(self, name: str) -> bool:
-        """Whether `name` is selected. A name with brackets in it also matches itself."""
+    def __call__(self, name: str, prefix: str = "") -> bool:
+        """Whether a pattern that starts with `prefix` selects `name`.
+
+        A name with brackets in it also matches itself.
+        """
         if self._patterns is None:
             return True
-        matching = [p for p in self._patterns if p == name or fnmatch.fnmatchcase(name, p)]
+        patterns = [pattern for pattern in self._patterns if pattern.startswith(prefix)]
+        matching = [p for p in patterns if p == name or fnmatch.fnmatchcase(name, p)]
         for pattern in matching:
             self.unmatched.pop(pattern, None)
         return bool(matching)

@@ -59,7 +59,7 @@ pub fn to_python(py: Python<'_>, rows: Rows) -> PyResult<Bound<'_, PyTuple>> {
         points.append(match point {
             Point::Histogram(histogram) => Histogram(*histogram).into_bound_py_any(py)?,
             Point::Buckets(buckets) => Numbers::of(buckets).into_bound_py_any(py)?,
-            Point::Image(file) => to_bytes(py, &file)?.into_any(),
+            Point::Bytes(file) => to_bytes(py, &file)?.into_any(),
             Point::Text(text) => PyString::from_bytes(py, text.as_bytes())?.into_any(),
             Point::Hparams(hparams) => of_struct(py, hparams)?,
         })?;

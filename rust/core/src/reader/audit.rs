@@ -157,7 +157,11 @@ impl Audit {
             && self.markers.spare(markers, last)
         {
             note(Problem::StepGoesBack, step < last);
-            note(Problem::StepRepeats, step == last);
+            // The Monitor may store several records at one step.
+            note(
+                Problem::StepRepeats,
+                step == last && kind != Kind::Tallyboard,
+            );
         }
         match (decode(kind, value), value.payload) {
             (Ok(Decoded::Number(_)), PayloadView::Tensor(tensor)) => {
@@ -217,6 +221,6 @@ fn kept_by_default(kind: Kind) -> u64 {
         Kind::Scalar => 1000,
         Kind::Histogram => 100,
         Kind::Image | Kind::Audio | Kind::Text => 10,
-        Kind::Hparams | Kind::Other => u64::MAX,
+        Kind::Hparams | Kind::Tallyboard | Kind::Other => u64::MAX,
     }
 }

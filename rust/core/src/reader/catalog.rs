@@ -20,18 +20,21 @@ pub enum Kind {
     Audio,
     Text,
     Hparams,
+    /// The Monitor's own records. Each is one string of bytes.
+    Tallyboard,
     Other,
 }
 
 impl Kind {
     /// Every kind.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Scalar,
         Self::Histogram,
         Self::Image,
         Self::Audio,
         Self::Text,
         Self::Hparams,
+        Self::Tallyboard,
         Self::Other,
     ];
 
@@ -44,6 +47,7 @@ impl Kind {
             Self::Audio => "audio",
             Self::Text => "text",
             Self::Hparams => "hparams",
+            Self::Tallyboard => "tallyboard",
             Self::Other => "other",
         }
     }
@@ -59,7 +63,7 @@ impl Kind {
         match (metadata.data_class, Self::named(metadata.plugin)) {
             (1, _) => Self::Scalar,
             (0, kind)
-            | (2, kind @ (Self::Histogram | Self::Text | Self::Hparams))
+            | (2, kind @ (Self::Histogram | Self::Text | Self::Hparams | Self::Tallyboard))
             | (3, kind @ (Self::Image | Self::Audio)) => kind,
             _ => Self::Other,
         }

@@ -17,8 +17,8 @@ pub enum Point {
     Histogram(Box<Histogram>),
     /// Any other histogram: the left edge, right edge and count of each bucket.
     Buckets(Vec<[f64; 3]>),
-    /// A PNG, GIF or JPEG file.
-    Image(Vec<u8>),
+    /// A PNG, GIF or JPEG file, or a record of the Monitor.
+    Bytes(Vec<u8>),
     /// Text. Bytes that are not UTF-8 are replaced.
     Text(String),
     /// Hyperparameters by name.
@@ -28,7 +28,7 @@ pub enum Point {
 pub(super) enum Decoded {
     Number(f64),
     Histogram(Buckets),
-    Images(Vec<Vec<u8>>),
+    Bytes(Vec<Vec<u8>>),
     Texts(Vec<Vec<u8>>),
     Hparams(HparamsData),
     /// Of a kind that is only passed on.
@@ -51,7 +51,7 @@ fn decode_message(kind: Kind, value: &ValueView) -> Result<Decoded, Unusable> {
         }
         PayloadView::Image(image) => {
             let file = parse::<Image>(image)?.encoded_image_string;
-            return Ok(Decoded::Images(vec![file.into()]));
+            return Ok(Decoded::Bytes(vec![file.into()]));
         }
         _ => TensorProto::default(),
     };
@@ -62,7 +62,8 @@ fn decode_message(kind: Kind, value: &ValueView) -> Result<Decoded, Unusable> {
         },
         Kind::Histogram => Decoded::Histogram(Buckets::of_tensor(&tensor)?),
         // The first two strings are the width and the height.
-        Kind::Image => Decoded::Images(tensor.into_strings()?.into_iter().skip(2).collect()),
+        Kind::Image => Decoded::Bytes(tensor.into_strings()?.into_iter().skip(2).collect()),
+        Kind::Tallyboard => Decoded::Bytes(tensor.into_strings()?),
         Kind::Text => Decoded::Texts(tensor.into_strings()?),
         Kind::Hparams => Decoded::Hparams(parse(value.metadata().unwrap_or_default().content)?),
         Kind::Audio | Kind::Other => Decoded::Opaque,
@@ -79,7 +80,7 @@ impl Decoded {
         let text = |bytes: Vec<u8>| Point::Text(String::from_utf8_lossy(&bytes).into_owned());
         match self {
             Self::Histogram(buckets) => vec![buckets.into_point()],
-            Self::Images(files) => files.into_iter().map(Point::Image).collect(),
+            Self::Bytes(files) => files.into_iter().map(Point::Bytes).collect(),
             Self::Texts(texts) => texts.into_iter().map(text).collect(),
             Self::Hparams(data) => Vec::from_iter(data.session_start_info.map(Point::Hparams)),
             Self::Number(_) | Self::Opaque => Vec::new(),
