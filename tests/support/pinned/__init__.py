@@ -1,0 +1,1 @@
+"""Small seeded programs, whose logs at a release are kept in tests/releases/logs."""
