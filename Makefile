@@ -33,7 +33,7 @@ test-frameworks: build .venv/has-test .venv/has-frameworks
 test-older-torch: build target/older-torch/has-trainers
 	PYTHONPATH=python target/older-torch/bin/python -m pytest -m older_torch \
 		tests/frameworks/test_composer_callback.py tests/frameworks/test_fastai_callback.py \
-		tests/project/test_public_api.py
+		tests/project/test_public_api.py tests/releases/test_stored_callbacks.py
 
 # Each benchmark once, at a tiny size, so that none can rot.
 test-benches: export BENCH_TINY := 1

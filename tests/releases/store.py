@@ -4,7 +4,6 @@ Usage, with tests/ on the path too: store.py FOLDER. Each release with a new for
 """
 
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -19,8 +18,9 @@ import tallyboard
 from tallyboard import tensorboardx
 from tallyboard.training import JsonWriter, Record, TensorboardWriter
 
+from support.pinned import loops
 from support.processes import fork, join
-from support.releases import ROOT, Prefixed, relocated
+from support.releases import Prefixed, portable_pickle
 from support.stores import CountingStore
 
 
@@ -80,14 +80,11 @@ def main(folder):
     socket.gethostname = lambda: "host"
     event_files(folder / "events")
     join(fork(crash, folder / "crash"), -signal.SIGKILL)
+    loops.announced_validation(folder / "monitor")
     (folder / "pickles").mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         for name, stored in pickles(scratch):
-            # The protocol of torch.save, and so of most checkpoints.
-            pickled = relocated(pickle.dumps(stored, protocol=2), scratch, ROOT)
-            # A Path is stored part by part, and an absolute part overrides those before it.
-            pickled = relocated(pickled, os.path.basename(scratch), ROOT)
-            (folder / "pickles" / f"{name}.pickle").write_bytes(pickled)
+            (folder / "pickles" / f"{name}.pickle").write_bytes(portable_pickle(stored, scratch))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ import pytest
 import tensorboardX
 
 import tallyboard
-from tallyboard import tensorboardx
-from tallyboard.training import Record
+from tallyboard import reader, tensorboardx
+from tallyboard.training import Monitor, Record
 
 from support.events import event_files, read_events, read_scalars, read_values
 from support.originals import decoded
@@ -57,6 +57,23 @@ def test_event_files_are_read_and_resumed(release):
     assert note.tensor.string_val == ["héllo".encode()]
     assert decoded(dots.image.encoded_image_string)[..., 0].tolist() == [[200, 0], [0, 200]]
     assert read_scalars(directory / "m_a", "m") == [(4, 0.5)]
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda path: path.name)
+def test_the_runs_of_a_monitor_are_read_and_resumed(folder, tmp_path):
+    directory = shutil.copytree(folder / "monitor", tmp_path / "monitor")
+    stored = {run: read_values(directory / run) for run in ("train", "validation")}
+    for read, kind in [(reader.scalars, "simple_value"), (reader.histograms, "histo")]:
+        table = read(directory)
+        assert sorted(zip(table["run"], table["tag"], table["step"], strict=True)) == sorted(
+            (run, value.tag, step)
+            for run, values in stored.items()
+            for step, value in values
+            if value.HasField(kind)
+        )
+    with Monitor(directory) as monitor:
+        monitor.on_batch_end(7, {"loss": 0.5})
+    assert [step for step, _ in read_scalars(directory / "train", "loss")] == [1, 3, 6, 7]
 
 
 def test_the_spool_of_a_crash_is_recovered(release):

@@ -1,5 +1,7 @@
 """What the stored pickles in tests/releases need in order to be made and loaded."""
 
+import os
+import pickle
 import pickletools
 import struct
 
@@ -33,3 +35,11 @@ def relocated(pickled, old, new):
         if opcode.name == "BINUNICODE" and text.startswith(old):
             pickled = pickled.replace(encoded(text), encoded(new + text.removeprefix(old)))
     return pickled
+
+
+def portable_pickle(stored, scratch):
+    """A pickle in which `ROOT` stands for the directory `scratch`."""
+    # The protocol of torch.save, and so of most checkpoints.
+    pickled = relocated(pickle.dumps(stored, protocol=2), scratch, ROOT)
+    # A Path is stored part by part, and an absolute part overrides those before it.
+    return relocated(pickled, os.path.basename(scratch), ROOT)
