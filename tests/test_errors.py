@@ -1,5 +1,6 @@
 """Refusals of input name their tag. Every other exception reaches the caller as it is."""
 
+import pickle
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from tallyboard import SummaryWriter, TallyboardWarning, _native, tensorboardx
+from tallyboard._errors import attempt, converting, is_refusal
 from tallyboard._input import arrays
 from tallyboard.training import EventStorage, Monitor
 
@@ -70,6 +72,58 @@ def test_a_refusal_has_the_tag_once_at_the_start_of_its_message(writer, call):
     assert str(caught.value).startswith("'my_tag")
     assert str(caught.value).count("my_tag") == 1
     assert not hasattr(caught.value, "__notes__")
+
+
+# Each goes wrong inside this package, or in a library that the package has called wrongly.
+BUGS = {
+    "python": lambda *_: arrays.split(np.ones(4), 0).__next__(),
+    "numpy": lambda *_: np.stack([]),
+    "native": lambda *_: _native.Array.of_buffer(b"a", bytes(4), False),
+}
+ERRORS_OF_BUGS = (ValueError, ZeroDivisionError, TypeError, AttributeError)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_of_ours_is_no_refusal(bug):
+    with pytest.raises(ERRORS_OF_BUGS) as caught:
+        attempt("my_tag", BUGS[bug])
+    assert not is_refusal(caught.value)
+    assert "my_tag" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_monitor_raises_a_bug_of_ours_and_skips_nothing(monitor, monkeypatch, bug):
+    monkeypatch.setattr(arrays, "borrow", BUGS[bug])
+    with pytest.raises(ERRORS_OF_BUGS) as caught:
+        monitor.train()
+    assert "activations/0" in caught.value.__notes__[0]
+
+
+def test_a_bug_below_a_conversion_is_no_refusal():
+    with pytest.raises(AttributeError) as caught, converting:
+        np.array(list(arrays.split(None, 1)))
+    assert not is_refusal(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("work", "value", "kind"),
+    [
+        (arrays.to_float, 10**400, OverflowError),
+        (arrays.to_float, 1j, TypeError),
+        (arrays.to_float, np.ones(2), AssertionError),
+        (arrays.to_numpy, [[1], [1, 2]], ValueError),
+        (lambda values: list(arrays.pieces(values)), np.array(["a"]), ValueError),
+        (_native.EventLog.check_tag, 1, TypeError),
+        (_native.EventLog.check_tag, "\ud800", ValueError),
+        (lambda step: _native.EventLog.check_moment(step, None), "a", ValueError),
+        (lambda time: _native.EventLog.check_moment(0, time), float("nan"), ValueError),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_refusal_has_a_plain_type_and_keeps_its_mark_in_a_pickle(work, value, kind):
+    refusal = attempt("my_tag", work, value)
+    assert type(refusal) is kind
+    assert is_refusal(pickle.loads(pickle.dumps(refusal)))
 
 
 def test_a_failed_allocation_in_torch_is_no_refusal(tmp_path):

@@ -5,18 +5,23 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from itertools import dropwhile
 from types import FrameType
 from typing import Any, Self, TypeVar
 
 from tallyboard._native import TallyboardWarning
 
 _Result = TypeVar("_Result")
+_Error = TypeVar("_Error", bound=Exception)
 
-# The types that our checks of input raise. They are those of the originals.
-_INPUT_ERRORS = {NotImplementedError, AssertionError, ZeroDivisionError, OverflowError}
-_INPUT_ERRORS |= {IndexError, AttributeError, TypeError, ValueError}
-# Where input is checked: here, and in the libraries that convert and encode it for us.
-_CHECKING_PACKAGES = {"tallyboard", "numpy", "PIL", "google", "json"}
+# The attribute that marks a refusal. The native module sets it too. A refusal has no type of its
+# own, because callers expect the exact types that the originals raise.
+_MARK = "tallyboard_refusal"
+# What Python and the converting libraries raise for a value that they cannot take.
+_CONVERSION_ERRORS = {NotImplementedError, AssertionError, ZeroDivisionError, OverflowError}
+_CONVERSION_ERRORS |= {IndexError, AttributeError, TypeError, ValueError}
+_CONVERTING_LIBRARIES = {"numpy", "PIL", "google", "json"}
+_COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 _PACKAGE = os.path.dirname(__file__) + os.sep
 # A job that makes up tags for weeks must not grow its memory by remembering them.
 _MOST_REMEMBERED = 10_000
@@ -26,25 +31,49 @@ class NoDataError(ValueError):
     """The input has a shape but no values, as on the meta device. Writers warn and go on."""
 
 
-def unreadable(message: str) -> RuntimeError:
-    """A refusal as a RuntimeError. It carries a mark, because a failing device raises that type."""
-    error = RuntimeError(message)
-    vars(error)["tallyboard_refusal"] = True
+def refused(error: _Error) -> _Error:
+    """`error`, marked as our refusal of an input. A check raises `refused(ValueError(...))`."""
+    vars(error)[_MARK] = True
     return error
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether `error` says that we refuse an input, and not that something else has failed.
+def unreadable(message: str) -> RuntimeError:
+    """The refusal of a tensor or a model whose values cannot be had."""
+    return refused(RuntimeError(message))
 
-    A signal handler or a user's `__array__` can raise any type, so it also matters which package
-    raised the error.
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether `error` says that we refuse an input, and not that something else has failed."""
+    return isinstance(error, NoDataError) or _MARK in vars(error)
+
+
+def mark_failed_conversion(error: BaseException) -> None:
+    """Marks an error as a refusal if the statement that caught it, or a library, has raised it.
+
+    An error from any other function stays as it is. That may be a user's `__array__`, a signal
+    handler, or a function of ours, which marks its own refusals.
     """
-    if isinstance(error, NoDataError) or "tallyboard_refusal" in vars(error):
-        return True
-    origin = "tallyboard"  # The native module returns some errors without raising them.
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        origin = frame.f_globals.get("__name__", "").partition(".")[0]
-    return type(error) in _INPUT_ERRORS and origin in _CHECKING_PACKAGES
+    _, *frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # A comprehension has a frame of its own, but is part of the statement.
+    called = dropwhile(lambda frame: frame.f_code.co_name in _COMPREHENSIONS, frames)
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in called]
+    is_from_conversion = not packages or packages[-1] in _CONVERTING_LIBRARIES
+    if type(error) in _CONVERSION_ERRORS and is_from_conversion and "tallyboard" not in packages:
+        vars(error)[_MARK] = True
+
+
+class _Converting:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            mark_failed_conversion(error)
+
+
+# A `with` block around the few statements that hand a user's value to Python or to a library.
+# Where a tenth of a microsecond matters, call `mark_failed_conversion` in an `except` clause.
+converting = _Converting()
 
 
 def named(tag: object, error: Exception) -> Exception:
@@ -68,13 +97,12 @@ def retyped(refusal: Exception, kind: type[Exception]) -> Exception:
         error = _of_both_types(kind, type(refusal), refusal.args)
     else:
         error = kind(*refusal.args)
-    vars(error)["tallyboard_refusal"] = True
-    return error.with_traceback(refusal.__traceback__)
+    return refused(error).with_traceback(refusal.__traceback__)
 
 
 def _of_both_types(first: type[Exception], second: type[Exception], args: Any) -> Exception:
     def reduce(error: Exception) -> tuple[Any, ...]:  # Workers send their exceptions as pickles.
-        return _of_both_types, (first, second, error.args)
+        return _of_both_types, (first, second, error.args), vars(error)
 
     both: type[Exception] = type(first.__name__, (first, second), {"__reduce__": reduce})
     return both(*args)

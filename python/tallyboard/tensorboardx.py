@@ -15,7 +15,7 @@ from tallyboard._compat import factories, install, record_writer
 from tallyboard._compat import file_writer as file_writers
 from tallyboard._compat.error_types import XCall
 from tallyboard._compat.trackers import Trackers
-from tallyboard._errors import warn
+from tallyboard._errors import converting, refused, warn
 from tallyboard._facade import Facade, Flavour, default_log_dir
 from tallyboard._input import arrays
 from tallyboard._input.dynamo import untraced
@@ -49,12 +49,16 @@ class _CleanedTags(dict[Any, Any]):
 
 def _to_float(value: Any) -> float:
     if isinstance(value, (str, bytes)):
-        raise TypeError(f"a scalar must be a number, not {type(value).__name__}")
+        raise refused(TypeError(f"a scalar must be a number, not {type(value).__name__}"))
     return arrays.to_float(arrays.to_numpy(value) if isinstance(value, list) else value)
 
 
-def _to_text(value: Any) -> Any:
-    return "" if value is None else value.decode() if isinstance(value, bytes) else value
+def _to_text(value: Any) -> str:
+    text = "" if value is None else value.decode() if isinstance(value, bytes) else value
+    if not isinstance(text, str):
+        kind = type(value).__name__
+        raise refused(TypeError(f"a display name or a description must be a str, not {kind}"))
+    return text
 
 
 @untraced
@@ -194,7 +198,7 @@ class SummaryWriter(Facade):
 
     def _tb_clean(self, tag: Any) -> Any:
         if not (tag is None or isinstance(tag, str)):
-            raise TypeError(f"a tag must be a str, not {type(tag).__name__}")
+            raise refused(TypeError(f"a tag must be a str, not {type(tag).__name__}"))
         return self._tb_cleaned[tag]
 
     def add_scalar(
@@ -234,7 +238,9 @@ class SummaryWriter(Facade):
         The points also stay in `scalar_dict` until `export_scalars_to_json`.
         """
         with self._tb_call(self._tb_clean(main_tag), global_step, walltime, defaults=False) as call:
-            points = scalar.write_series(call, main_tag, main_tag + "/", tag_scalar_dict, _to_float)
+            with converting:
+                prefix = main_tag + "/"
+            points = scalar.write_series(call, main_tag, prefix, tag_scalar_dict, _to_float)
             self._tb_list(points)
             for key, _, number in points:
                 name = os.path.join(call.log.directory.name, main_tag, key)

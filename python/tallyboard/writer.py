@@ -10,6 +10,7 @@ from tallyboard._compat import install
 from tallyboard._compat.error_types import TorchCall
 from tallyboard._compat.file_writer import FileWriter
 from tallyboard._compat.record_writer import RecordWriter
+from tallyboard._errors import converting, refused
 from tallyboard._facade import Facade, Flavour, default_log_dir
 from tallyboard._input import arrays
 from tallyboard._input.dynamo import untraced
@@ -141,7 +142,7 @@ class SummaryWriter(Facade):
         """Logs clips of shape (N, T, C, H, W), side by side in one GIF."""
         with self._tb_call(tag, global_step, walltime) as call:
             if len(shape := arrays.shaped(vid_tensor).shape) != 5:
-                raise ValueError(f"a video has shape (N, T, C, H, W), not {tuple(shape)}")
+                raise refused(ValueError(f"a video has shape (N, T, C, H, W), not {tuple(shape)}"))
             video.write(call, vid_tensor, "NTCHW", pixels.as_float32, fps)
 
     def add_tensor(
@@ -168,7 +169,9 @@ class SummaryWriter(Facade):
         """
         with self._tb_call(None, global_step, None) as call:
             hparams.check_mappings(hparam_dict, metric_dict)
-            domains, to_plain = hparam_domain_discrete or {}, hparams.plain_without_bool
+            with converting:
+                domains = hparam_domain_discrete or {}
+            to_plain = hparams.plain_without_bool
             records = hparams.records(call, hparam_dict, metric_dict, domains, to_plain)
             records = records if write_experiment else records[1:]
             hparams.write(call, run_name, records, call.step, metric_dict.items())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tallyboard._compat.trackers import Trackers
-from tallyboard._errors import warn
+from tallyboard._errors import refused, warn
 from tallyboard._input.dynamo import untraced
 from tallyboard._log.directory import open_directory
 from tallyboard._log.log import Log
@@ -37,7 +37,7 @@ class EventWriter:
     def add_event(self, event: Any) -> None:
         """Logs an Event of either library's protobuf classes, as it is."""
         if getattr(getattr(event, "DESCRIPTOR", None), "name", None) != "Event":
-            raise TypeError(f"an Event is expected, not {type(event).__name__}")
+            raise refused(TypeError(f"an Event is expected, not {type(event).__name__}"))
         self.log.add_message(event)
 
 
@@ -81,7 +81,7 @@ class FileWriter:
         """Logs a Summary."""
         kind = getattr(getattr(summary, "DESCRIPTOR", None), "name", "Summary")
         if kind != "Summary" or not hasattr(summary, "SerializeToString"):
-            raise TypeError(f"a Summary is expected, not {type(summary).__name__}")
+            raise refused(TypeError(f"a Summary is expected, not {type(summary).__name__}"))
         event = _event(summary={})
         event.summary.MergeFromString(summary.SerializeToString())
         self.add_event(event, global_step, walltime)

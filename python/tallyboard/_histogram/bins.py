@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tallyboard import _native
+from tallyboard._errors import converting, refused
 from tallyboard._histogram import estimators
 from tallyboard._input import arrays, tensors
 
@@ -27,7 +28,7 @@ def rule(bins: Any) -> Rule:
         if bins in estimators.NAMES:
             return bins
         names = ", ".join(["tensorflow", *estimators.NAMES])
-        raise ValueError(f"bins={bins!r} is not one of {names}")
+        raise refused(ValueError(f"bins={bins!r} is not one of {names}"))
     if isinstance(bins, (list, tuple, range)) or getattr(bins, "ndim", 0) > 0:
         return _explicit(bins)
     return _native.Bins.equal(count(bins))
@@ -36,7 +37,7 @@ def rule(bins: Any) -> Rule:
 def rule_without_values(bins: Any) -> _native.Bins:
     """`rule`, for callers that cannot give numpy's rules all the values."""
     if isinstance(checked := rule(bins), str):
-        raise ValueError(f"bins must be 'tensorflow', a count or edges here, not {bins!r}")
+        raise refused(ValueError(f"bins must be 'tensorflow', a count or edges here, not {bins!r}"))
     return checked
 
 
@@ -45,19 +46,22 @@ def count(bins: Any) -> int:
     try:
         number = operator.index(bins)
     except TypeError:
-        raise TypeError(f"the number of bins must be an integer, not {bins!r}") from None
+        raise refused(TypeError(f"the number of bins must be an integer, not {bins!r}")) from None
     if not 1 <= number <= _native.MAX_BINS:
-        raise ValueError(f"the number of bins must be from 1 to {_native.MAX_BINS}, not {number}")
+        raise refused(
+            ValueError(f"the number of bins must be from 1 to {_native.MAX_BINS}, not {number}")
+        )
     return number
 
 
 def _explicit(bins: Any) -> _native.Bins:
     if len(bins) < 2:
-        raise IndexError(f"bins must have at least two edges, not {len(bins)}")
+        raise refused(IndexError(f"bins must have at least two edges, not {len(bins)}"))
     count(len(bins) - 1)
-    edges = np.asarray(arrays.to_numpy(bins) if tensors.is_tensor(bins) else bins, np.float64)
+    with converting:
+        edges = np.asarray(arrays.to_numpy(bins) if tensors.is_tensor(bins) else bins, np.float64)
     if edges.ndim != 1:
-        raise ValueError(f"bin edges must be one-dimensional, not of shape {edges.shape}")
+        raise refused(ValueError(f"bin edges must be one-dimensional, not of shape {edges.shape}"))
     return _native.Bins.edges(edges.tobytes())
 
 
@@ -67,5 +71,6 @@ def coarsened(histogram: _native.Histogram, max_bins: Any) -> _native.Histogram:
         return histogram
     if max_bins <= 0:
         kind = ValueError if max_bins else ZeroDivisionError
-        raise kind(f"max_bins must be positive, not {max_bins}")
-    return histogram.coarsened(operator.index(max_bins))
+        raise refused(kind(f"max_bins must be positive, not {max_bins}"))
+    with converting:
+        return histogram.coarsened(operator.index(max_bins))

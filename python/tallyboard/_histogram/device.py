@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tallyboard import _native
-from tallyboard._errors import NoDataError, attempt
+from tallyboard._errors import NoDataError, attempt, refused
 from tallyboard._histogram import bins, host, operations, staging
 from tallyboard._histogram.fused import checked
 from tallyboard._histogram.reducer import Jobs, Outcome, Reducer
@@ -138,8 +138,10 @@ class DeviceReducer(DefaultReducer):
     def begin(self, values: object, rule: bins.Rule) -> Any:
         """Work for a device, or else the result."""
         if isinstance(rule, str):
-            raise ValueError(
-                f"on_device=True takes 'tensorflow', a count or edges, not bins={rule!r}"
+            raise refused(
+                ValueError(
+                    f"on_device=True takes 'tensorflow', a count or edges, not bins={rule!r}"
+                )
             )
         return self.begin_unborrowed(values, rule)
 

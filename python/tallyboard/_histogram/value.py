@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
-from tallyboard._errors import warn
+from tallyboard._errors import refused, warn
 from tallyboard._histogram import bins as rules
 from tallyboard._histogram import device, display
 from tallyboard._histogram.reducer import Outcome
@@ -257,5 +257,5 @@ def require_values(outcome: Outcome) -> _native.Histogram:
     if isinstance(outcome, Exception):
         raise outcome
     if not ((stats := outcome.stats).num or stats.not_finite):
-        raise ValueError("the input has no element")
+        raise refused(ValueError("the input has no element"))
     return outcome

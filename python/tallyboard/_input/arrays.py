@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
-from tallyboard._errors import NoDataError
+from tallyboard._errors import NoDataError, converting, mark_failed_conversion, refused
 from tallyboard._input import tensors
 
 # The most that is copied at a time: from a device, or from a dtype that must be converted.
@@ -64,7 +64,9 @@ def pieces(values: Any) -> Iterator[_native.Array]:
         yield whole
     else:
         for piece in split(values.real, PIECE_BYTES // 8):
-            yield from pieces(piece.astype(np.float64))
+            with converting:
+                floats = piece.astype(np.float64)
+            yield from pieces(floats)
 
 
 def split(array: Any, most: float) -> Iterator[Any]:
@@ -98,7 +100,8 @@ def to_numpy(values: Any) -> NDArray[Any]:
     if tensors.is_tensor(values):
         return tensors.to_numpy(values)
     if _holds_arrays(values):
-        return np.array([to_numpy(item) for item in values])
+        with converting:
+            return np.array([to_numpy(item) for item in values])
     array = _as_array(values)
     return array.astype(np.float32) if _is_extension(array.dtype) else array
 
@@ -112,7 +115,7 @@ def to_bounded_numpy(values: object, most: int) -> NDArray[Any]:
     """`to_numpy`, for at most `most` elements."""
     array = shaped(values)
     if (size := math.prod(array.shape)) > most:
-        raise ValueError(f"{size} values are over the limit of {most}")
+        raise refused(ValueError(f"{size} values are over the limit of {most}"))
     return to_numpy(array)
 
 
@@ -127,25 +130,35 @@ def to_text(value: object) -> str:
 def to_float(value: Any) -> float:
     """The number in a scalar, or in an array, tensor or list with one element."""
     if isinstance(value, _NUMBERS):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError as error:
+            mark_failed_conversion(error)
+            raise
     if isinstance(value, list):
         if len(value) != 1:
-            raise NotImplementedError(f"a scalar is expected, not a list of {len(value)} values")
+            raise refused(
+                NotImplementedError(f"a scalar is expected, not a list of {len(value)} values")
+            )
         if not isinstance(value[0], (str, bytes)):
             return to_float(value[0])
         try:
             return float(value[0])
         except ValueError:
-            raise NotImplementedError("a scalar is expected, not a list of text") from None
+            raise refused(NotImplementedError("a scalar is expected, not a list of text")) from None
     if isinstance(value, np.ma.MaskedArray) and value.size == 1 and np.ma.is_masked(value):
         return math.nan
     if not hasattr(value, "dtype") and _is_sequence(value):
-        raise NotImplementedError(f"a scalar is expected, not a {type(value).__name__}")
+        raise refused(NotImplementedError(f"a scalar is expected, not a {type(value).__name__}"))
     is_tensor = tensors.is_tensor(value)
     value = tensors.unwrapped(value) if is_tensor else to_numpy(value)
     if math.prod(value.shape) != 1:
-        raise AssertionError(f"a scalar has one element, not shape {tuple(value.shape)}")
-    return float((tensors.dense(value) if is_tensor else value).item())
+        raise refused(AssertionError(f"a scalar has one element, not shape {tuple(value.shape)}"))
+    try:
+        return float((tensors.dense(value) if is_tensor else value).item())
+    except Exception as error:
+        mark_failed_conversion(error)
+        raise
 
 
 def _is_sequence(values: object) -> bool:
@@ -162,15 +175,21 @@ def _holds_arrays(values: Any) -> bool:
 
 
 def _as_array(values: Any) -> NDArray[Any]:
-    if hasattr(values, "__array__") or isinstance(values, (Sequence, numbers.Number)):
-        return np.asarray(str(values) if isinstance(values, UserString) else values)
-    if hasattr(type(values), "__array_interface__"):  # A PIL image.
-        return np.asarray(values)
-    for method in ("asnumpy", "numpy"):  # MXNet and Paddle.
-        if hasattr(values, method):
-            return np.asarray(getattr(values, method)())
-    raise NotImplementedError(
-        f"a tensor, an array, a list or a number is expected, not {type(values).__name__}"
+    try:
+        if hasattr(values, "__array__") or isinstance(values, (Sequence, numbers.Number)):
+            return np.asarray(str(values) if isinstance(values, UserString) else values)
+        if hasattr(type(values), "__array_interface__"):  # A PIL image.
+            return np.asarray(values)
+        for method in ("asnumpy", "numpy"):  # MXNet and Paddle.
+            if hasattr(values, method):
+                return np.asarray(getattr(values, method)())
+    except Exception as error:
+        mark_failed_conversion(error)
+        raise
+    raise refused(
+        NotImplementedError(
+            f"a tensor, an array, a list or a number is expected, not {type(values).__name__}"
+        )
     )
 
 

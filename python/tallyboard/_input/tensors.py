@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
-from tallyboard._errors import NoDataError, unreadable
+from tallyboard._errors import NoDataError, converting, mark_failed_conversion, refused, unreadable
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -38,7 +38,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
     if tensor.is_meta:
         raise NoDataError("a tensor on the meta device has no values")
     if tensor.is_quantized:
-        raise TypeError("a quantized tensor must be dequantized first")
+        raise refused(TypeError("a quantized tensor must be dequantized first"))
     return tensor.detach()
 
 
@@ -96,8 +96,17 @@ def borrow(tensor: Tensor) -> _native.Array:
     if isinstance(kind, bytes):
         tensor = tensor.view(torch.uint8)
     offset = int(tensor.storage_offset()) * tensor.element_size()
-    stored_bytes = tensor.untyped_storage().nbytes() - offset
+    stored_bytes = _stored_bytes(tensor) - offset
     return _native.Array.of_dlpack(torch.utils.dlpack.to_dlpack(tensor), kind, stored_bytes)
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    """The size of the tensor's storage. Refuses a tensor with none, as inside `torch.vmap`."""
+    try:
+        return tensor.untyped_storage().nbytes()
+    except NotImplementedError as error:
+        mark_failed_conversion(error)
+        raise
 
 
 @cache
@@ -107,7 +116,7 @@ def element(kind: dtype) -> str | bytes:
     if name in NATIVE_DTYPES:
         return name
     if not name.startswith("float8"):
-        raise TypeError(f"unsupported dtype {name}")
+        raise refused(TypeError(f"unsupported dtype {name}"))
     torch = sys.modules["torch"]
     patterns = torch.arange(256, dtype=torch.uint8, device="cpu")
     return np.array(patterns.view(kind).float().tolist(), np.float32).tobytes()
@@ -127,7 +136,8 @@ def stored_parts(tensor: Tensor) -> tuple[list[Tensor], int]:
     elif tensor.is_mkldnn:
         parts = [tensor.to_dense()]
     elif tensor.layout is not sys.modules["torch"].strided:
-        parts = [(tensor.coalesce() if tensor.is_sparse else tensor).values()]
+        with converting:
+            parts = [(tensor.coalesce() if tensor.is_sparse else tensor).values()]
         implied = tensor.numel() - parts[0].numel()
     else:
         parts = [tensor]
@@ -155,7 +165,8 @@ def on_host(tensor: Tensor) -> Tensor:
 def dense(tensor: Tensor) -> Tensor:
     """The whole of an unwrapped tensor as a strided one, where it is."""
     if tensor.layout is not sys.modules["torch"].strided:
-        tensor = tensor.to_dense()
+        with converting:
+            tensor = tensor.to_dense()
     if tensor.is_cpu and tensor.numel():
         require_storage(tensor)
     return tensor
@@ -165,8 +176,8 @@ def require_storage(tensor: Tensor) -> None:
     """Raises if sharded training has freed a dense tensor that has elements, and left its shape."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
-    if last * tensor.element_size() >= tensor.untyped_storage().nbytes():
-        raise ValueError("the tensor's storage has been freed")
+    if last * tensor.element_size() >= _stored_bytes(tensor):
+        raise refused(ValueError("the tensor's storage has been freed"))
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
@@ -174,7 +185,8 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     torch = sys.modules["torch"]
     tensor = on_host(dense(unwrapped(tensor)))
     if tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16:
-        tensor = tensor.float()
+        with converting:
+            tensor = tensor.float()
     if tensor.dtype == torch.bool:  # Older numpy cannot take booleans through DLPack.
         return np.from_dlpack(tensor.view(torch.uint8)).view(np.bool_)
     return np.from_dlpack(tensor)

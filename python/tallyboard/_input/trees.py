@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tallyboard._errors import refused
+
 _TEXT = (str, bytes)
 
 
@@ -36,7 +38,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
 def tagged(tree: Any, prefix: str | None) -> dict[Any, Any]:
     """The arrays of a tree, or of pairs of a name and an array, by their paths joined with `/`."""
     if not (prefix is None or isinstance(prefix, str)):
-        raise TypeError(f"prefix must be a str, not {type(prefix).__name__}")
+        raise refused(TypeError(f"prefix must be a str, not {type(prefix).__name__}"))
     if not isinstance(tree, Mapping) and (children(tree) is None or _is_pairs(tree)):
         tree = _top_level(tree)
     if prefix is None and isinstance(tree, Mapping) and _is_flat(tree):
@@ -44,7 +46,7 @@ def tagged(tree: Any, prefix: str | None) -> dict[Any, Any]:
     found: dict[str, Any] = {}
     for tag, leaf in _leaves(tree, (prefix or "").removesuffix("/")):
         if tag in found:
-            raise ValueError(f"two entries have the tag {tag!r}")
+            raise refused(ValueError(f"two entries have the tag {tag!r}"))
         found[tag] = leaf
     return found
 
@@ -53,7 +55,7 @@ def _top_level(values: Any) -> Any:
     if hasattr(values, "keys"):
         return dict(values)
     if hasattr(values, "shape") or not isinstance(values, Iterable) or isinstance(values, _TEXT):
-        raise TypeError(f"a mapping or a pytree is expected, not {type(values).__name__}")
+        raise refused(TypeError(f"a mapping or a pytree is expected, not {type(values).__name__}"))
     return dict(items) if _is_pairs(items := list(values)) else items
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from tallyboard import _native
-from tallyboard._errors import warn
+from tallyboard._errors import refused, warn
 from tallyboard._log.directory import Directory
 from tallyboard._log.spooling.carrier import Carrier, finish_carrying
 
@@ -89,7 +89,9 @@ class Log:
         for value in event.summary.value:
             # Such a record stops TensorBoard from loading any run.
             if len(value.histo.bucket_limit) != len(value.histo.bucket):
-                raise ValueError(f"{value.tag!r}: bucket limits and counts differ in number")
+                raise refused(
+                    ValueError(f"{value.tag!r}: bucket limits and counts differ in number")
+                )
         self.ready().event(event.SerializeToString())
 
     def batch(self) -> _native.Batch:

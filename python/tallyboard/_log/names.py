@@ -5,6 +5,7 @@ import posixpath
 import re
 
 from tallyboard import _native
+from tallyboard._errors import refused
 
 # On Windows: separators and other illegal characters, ends that are dropped, and devices' names.
 _UNFIT_FOR_WINDOWS = re.compile(
@@ -26,6 +27,6 @@ def escaped(part: str) -> str:
 def confined(relative: str) -> str:
     """A path that stays below the run, with `/` between its parts."""
     if "\0" in relative:
-        raise ValueError(f"{relative!r} cannot be a directory's name")
+        raise refused(ValueError(f"{relative!r} cannot be a directory's name"))
     parts = [escaped(part) for part in relative.split("/") if part not in ("", ".")]
     return posixpath.normpath("/".join(parts))

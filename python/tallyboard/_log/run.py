@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from tallyboard._errors import OnceWarner
+from tallyboard._errors import OnceWarner, converting
 from tallyboard._log import names
 from tallyboard._log.directory import Directory, open_directory
 from tallyboard._log.log import Listeners, Log
@@ -73,7 +73,9 @@ class Run:
     @contextmanager
     def visiting(self, name: str | os.PathLike[str]) -> Iterator[Log]:
         """The log of a sub-run that is written to once. It is neither purged nor kept."""
-        key = names.confined(self._relative(os.fspath(name)).replace(os.path.sep, "/"))
+        with converting:
+            path = os.fspath(name).replace(os.path.sep, "/")
+        key = names.confined(self._relative(path))
         # A second file beside a live one would cut the first off, for two of the readers.
         if (log := self._logs.get(key)) is not None:
             yield log

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
+from tallyboard._errors import converting, refused
 from tallyboard._input import arrays
 from tallyboard._summaries.call import Call
 
@@ -33,12 +34,17 @@ def write(
 ) -> None:
     """Logs mono or stereo sound."""
     if isinstance(sample_rate, (str, bytes)):
-        raise TypeError(f"sample_rate must be a number, not {type(sample_rate).__name__}")
-    if not 1 <= (rate := float(sample_rate)) <= _HIGHEST_RATE:
-        raise ValueError(f"sample_rate must be from 1 to {_HIGHEST_RATE}, not {sample_rate}")
+        raise refused(TypeError(f"sample_rate must be a number, not {type(sample_rate).__name__}"))
+    with converting:
+        rate = float(sample_rate)
+    if not 1 <= rate <= _HIGHEST_RATE:
+        raise refused(
+            ValueError(f"sample_rate must be from 1 to {_HIGHEST_RATE}, not {sample_rate}")
+        )
     frames = _frames(arrays.to_bounded_numpy(values, _native.MAX_RECORD_BYTES // 2))
     if frames.dtype not in (np.float32, np.float64):
-        frames = frames.astype(np.float32)
+        with converting:
+            frames = frames.astype(np.float32)
     if not np.abs(frames).max() <= 1:
         call.warn("clipped", "samples outside [-1, 1] were clipped, and any NaN is silence")
         frames = np.nan_to_num(frames.clip(-1, 1))
@@ -59,10 +65,12 @@ def write(
 def _frames(samples: NDArray[Any]) -> NDArray[Any]:
     """A row for each moment and a column for each channel."""
     if not samples.size:
-        raise ValueError("the sound has no sample")
+        raise refused(ValueError("the sound has no sample"))
     squeezed = samples.squeeze()
     if squeezed.ndim < 2:
         return squeezed.reshape(-1, 1)
     if squeezed.ndim > 2 or 2 not in squeezed.shape:
-        raise AssertionError(f"sound has shape (L,), (L, 2) or (2, L), not {samples.shape}")
+        raise refused(
+            AssertionError(f"sound has shape (L,), (L, 2) or (2, L), not {samples.shape}")
+        )
     return squeezed if squeezed.shape[1] == 2 else squeezed.T

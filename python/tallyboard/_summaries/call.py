@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tallyboard._errors import Subject
+from tallyboard._errors import Subject, converting, mark_failed_conversion
 from tallyboard._log.log import Log
 from tallyboard._log.run import Run
 
@@ -16,7 +16,11 @@ class Call(Subject):
         super().__init__(tag, run.warner)
         self.run, self.log = run, log
         with self:
-            self.step, self.time = log.native.check_moment(step, time)
+            try:
+                self.step, self.time = log.native.check_moment(step, time)
+            except Exception as error:
+                mark_failed_conversion(error)
+                raise
             self.tag = log.native.check_tag(tag)
         if step is not None and type(step) is not int and _has_fraction(step):
             self.warn("step", f"steps are whole numbers, so {step} was logged as {self.step}")
@@ -39,7 +43,8 @@ def summary_event(values: list[dict[str, Any]], step: int, time: float) -> Any:
     """The Event with these fields of `Summary.Value`."""
     from tensorboard.compat.proto.event_pb2 import Event
 
-    return Event(summary={"value": values}, step=step, wall_time=time)
+    with converting:
+        return Event(summary={"value": values}, step=step, wall_time=time)
 
 
 def plugin_metadata(name: str, content: Any = None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tallyboard._errors import converting, refused
 from tallyboard._input import arrays, tensors
 from tallyboard._log.names import escaped
 from tallyboard._summaries import pixels, projector_config
@@ -29,12 +30,14 @@ def write(call: Call, matrix: Any, labels: Any, header: Any, images: Any, step: 
     listing: dict[str, Any] = {"tensor_name": f"{call.tag}:{step_name}"}
     files: dict[str, bytes | Iterator[bytes]] = {}
     if labels is not None:
-        _check_count(len(labels), "labels", points)
+        with converting:
+            _check_count(len(labels), "labels", points)
         listing["metadata_path"] = f"{folder}/metadata.tsv"
         files[listing["metadata_path"]] = _label_table(labels, header)
     if images is not None:
         images, path = arrays.shaped(images), f"{folder}/sprite.png"
-        _check_count(images.shape[0], "images", points)
+        with converting:
+            _check_count(images.shape[0], "images", points)
         files[path], size = _sprite(call, images)
         listing["sprite"] = {"image_path": path, "single_image_dim": size}
     listing["tensor_path"] = f"{folder}/tensors.tsv"
@@ -52,9 +55,11 @@ def _points(matrix: Any) -> Any:
     else:
         points = arrays.to_numpy(matrix)
     if points.ndim != 2:
-        raise AssertionError(f"mat has a row for each point, not shape {tuple(points.shape)}")
+        raise refused(
+            AssertionError(f"mat has a row for each point, not shape {tuple(points.shape)}")
+        )
     if (dtype := arrays.to_numpy(points[:0]).dtype).kind not in "biuf":
-        raise TypeError(f"mat must hold real numbers, not {dtype}")
+        raise refused(TypeError(f"mat must hold real numbers, not {dtype}"))
     return points
 
 
@@ -67,7 +72,7 @@ def _step_name(step: Any) -> str:
 
 def _check_count(count: int, what: str, points: Any) -> None:
     if count != len(points):
-        raise AssertionError(f"{count} {what} do not match {len(points)} points")
+        raise refused(AssertionError(f"{count} {what} do not match {len(points)} points"))
 
 
 def _folder_name(text: str) -> str:
@@ -93,10 +98,12 @@ def _label_table(labels: Any, header: Any) -> bytes:
         labels = list(zip(*(_column(labels, name) for name in range(labels.shape[1])), strict=True))
     if has_header:
         rows = [list(row) if _is_row(row) else [row] for row in labels]
-        if any(len(row) != len(header) for row in rows):
-            raise AssertionError(f"each row of metadata must have {len(header)} columns")
+        with converting:
+            columns = len(header)
+        if any(len(row) != columns for row in rows):
+            raise refused(AssertionError(f"each row of metadata must have {columns} columns"))
         # The projector takes a first line without a tab for a label.
-        if len(header) > 1:
+        if columns > 1:
             rows.insert(0, header)
     else:
         rows = [[label] for label in labels]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tallyboard._errors import refused
+
 
 def from_onnx(source: Any) -> Any:
     """The GraphDef of an ONNX model: a node for each input, output and operation."""
@@ -18,7 +20,7 @@ def from_openvino(source: Any) -> Any:
 
     network = ElementTree.parse(source)
     if network.find("layers") is None or network.find("edges") is None:
-        raise TypeError(f"{source} is not an OpenVINO network: it needs layers and edges")
+        raise refused(TypeError(f"{source} is not an OpenVINO network: it needs layers and edges"))
     names = {layer.attrib["id"]: layer.attrib["name"] for layer in network.iterfind("layers/*")}
     links = [edge.attrib for edge in network.iterfind("edges/*")]
     return _graph_def(

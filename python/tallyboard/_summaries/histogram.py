@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tallyboard import _native
-from tallyboard._errors import Subject
+from tallyboard._errors import Subject, converting, refused
 from tallyboard._histogram import bins, device
 from tallyboard._histogram.value import Histogram, core_of, require_values
 from tallyboard._input import arrays
@@ -52,7 +52,7 @@ def write_all(
 def write_raw(call: Call, stats: tuple[Any, ...], limits: Any, counts: Any) -> None:
     """Logs min, max, num, sum and sum of squares and the buckets, exactly as given."""
     if any(isinstance(value, (str, bytes)) for value in stats):
-        raise TypeError("min, max, num, sum and sum_squares must be numbers")
+        raise refused(TypeError("min, max, num, sum and sum_squares must be numbers"))
     numbers = [0.0 if value is None else arrays.to_float(_real(value)) for value in stats]
     buckets = _doubles(limits), _doubles(counts)
     call.log.ready().raw_histogram(call.tag, numbers, *buckets, call.step, call.time)
@@ -60,9 +60,10 @@ def write_raw(call: Call, stats: tuple[Any, ...], limits: Any, counts: Any) -> N
 
 def _coarsened(core: _native.Histogram, max_bins: Any) -> _native.Histogram:
     # As in the originals, a limit that is not exceeded need not be an integer.
-    if not core.buckets > max_bins:
-        return core
-    return bins.coarsened(core, int(max_bins) if max_bins >= 1 else max_bins)
+    with converting:
+        if not core.buckets > max_bins:
+            return core
+        return bins.coarsened(core, int(max_bins) if max_bins >= 1 else max_bins)
 
 
 def _real(values: Any) -> Any:
@@ -70,16 +71,19 @@ def _real(values: Any) -> Any:
 
 
 def _doubles(values: Any) -> bytes:
-    if len(values) > _native.MAX_BINS + 1:
-        raise ValueError(f"{len(values)} buckets are over the limit of {_native.MAX_BINS}")
+    with converting:
+        count = len(values)
+    if count > _native.MAX_BINS + 1:
+        raise refused(ValueError(f"{count} buckets are over the limit of {_native.MAX_BINS}"))
     items = values if hasattr(values, "shape") else list(values)
     # The originals convert each item by itself, so a tensor of one element is a number too.
     if isinstance(items, list) and any(getattr(item, "ndim", 0) for item in items):
         items = [arrays.to_float(_real(item)) for item in items]
     array = _real(arrays.to_numpy(items))
-    if array.dtype.kind in "SU" or array.size != len(values):
-        raise TypeError("bucket limits and counts must be flat sequences of real numbers")
-    return np.asarray(array, np.float64).tobytes()
+    if array.dtype.kind in "SU" or array.size != count:
+        raise refused(TypeError("bucket limits and counts must be flat sequences of real numbers"))
+    with converting:
+        return np.asarray(array, np.float64).tobytes()
 
 
 def _warn_of_omissions(tag: Subject, values: Any, core: _native.Histogram, written: bool) -> None:

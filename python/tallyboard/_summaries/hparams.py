@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tallyboard._errors import Subject
+from tallyboard._errors import Subject, converting, refused
 from tallyboard._input import arrays
 from tallyboard._summaries.call import Call, plugin_metadata, summary_event
 
@@ -59,12 +59,16 @@ def records(
             value = to_plain(given)
             # The column of an inf stays numeric, since other runs have numbers in it.
             (kind, _), (_, field) = _KINDS[type(value)], _KINDS[type(shown := _shown(value))]
-            setattr(start.session_start_info.hparams[name], field, shown)
+            with converting:
+                setattr(start.session_start_info.hparams[name], field, shown)
             columns.append(_column(name, kind, domains.get(name), to_plain))
     metric_infos = [{"name": {"tag": tag}} for tag in metrics]
-    experiment = {"hparam_infos": columns, "metric_infos": metric_infos}
+    with converting:
+        experiment = HParamsPluginData(
+            experiment={"hparam_infos": columns, "metric_infos": metric_infos}
+        )
     contents = {
-        "experiment": HParamsPluginData(experiment=experiment),
+        "experiment": experiment,
         "session_start_info": start,
         "session_end_info": HParamsPluginData(session_end_info={"status": "STATUS_SUCCESS"}),
     }
@@ -78,7 +82,7 @@ def check_mappings(hparams: object, metrics: object) -> None:
     """Refuses anything but two mappings."""
     if not (isinstance(hparams, Mapping) and isinstance(metrics, Mapping)):
         kinds = f"{type(hparams).__name__} and {type(metrics).__name__}"
-        raise TypeError(f"hparam_dict and metric_dict must be mappings, not {kinds}")
+        raise refused(TypeError(f"hparam_dict and metric_dict must be mappings, not {kinds}"))
 
 
 def write(
@@ -90,7 +94,9 @@ def write(
     for tag, value in metrics:
         with call.part(tag):
             points.append((call.log.native.check_tag(tag), arrays.to_float(value)))
-    with call.run.visiting(name or str(time.time())) as log, log.batch():
+    with converting:
+        name = name or str(time.time())
+    with call.run.visiting(name) as log, log.batch():
         for event in events:
             log.add_message(event)
         for tag, number in points:
@@ -109,15 +115,21 @@ def _is_one_number(value: Any) -> bool:
 
 def _check_domains(hparams: dict[Any, Any], domains: Any) -> None:
     if not isinstance(domains, Mapping):
-        raise TypeError(f"hparam_domain_discrete must be a dict, not {type(domains).__name__}")
+        raise refused(
+            TypeError(f"hparam_domain_discrete must be a dict, not {type(domains).__name__}")
+        )
     for name, domain in domains.items():
         if name not in hparams or not isinstance(domain, list):
-            raise TypeError(f"{name!r}: a domain is a list, for one of the hyperparameters")
+            raise refused(
+                TypeError(f"{name!r}: a domain is a list, for one of the hyperparameters")
+            )
         kind = type(hparams[name])
         # A numpy scalar may have a domain of Python's own numbers.
         kinds = (kind, type(hparams[name].item())) if issubclass(kind, np.generic) else kind
         if not all(isinstance(item, kinds) for item in domain):
-            raise TypeError(f"{name!r}: the domain must hold only values of type {kind.__name__}")
+            raise refused(
+                TypeError(f"{name!r}: the domain must hold only values of type {kind.__name__}")
+            )
 
 
 def _column(name: str, kind: str, domain: Any, to_plain: Callable[[Any], Any]) -> Any:

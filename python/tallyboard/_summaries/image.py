@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tallyboard import _native
+from tallyboard._errors import converting, refused
 from tallyboard._input import arrays
 from tallyboard._summaries import pixels
 from tallyboard._summaries.call import Call
@@ -21,7 +22,8 @@ def write(call: Call, values: Any, dataformats: str, narrowing: pixels.Narrowing
 
 def batch_formats(values: Any, dataformats: str) -> str:
     """The axes of a batch. For a list of images, `dataformats` may be those of one of them."""
-    of_one = isinstance(values, list) and dataformats.upper() in ("CHW", "HWC")
+    with converting:
+        of_one = isinstance(values, list) and dataformats.upper() in ("CHW", "HWC")
     return "N" + dataformats if of_one else dataformats
 
 
@@ -40,13 +42,16 @@ def write_with_boxes(
     images, rows, columns = pixels.grid(values, dataformats, _COLUMNS)
     corners = _corners(boxes)
     labels = [labels] if isinstance(labels, str) else labels
-    if labels is not None and len(labels) != len(corners):
-        call.warn("labels", f"{len(labels)} labels for {len(corners)} boxes were left out")
+    with converting:
+        count = len(corners if labels is None else labels)
+    if count != len(corners):
+        call.warn("labels", f"{count} labels for {len(corners)} boxes were left out")
         labels = None
-    height, width = (
-        int(rows * images.shape[1] * rescale),
-        int(columns * images.shape[2] * rescale),
-    )
+    with converting:
+        height, width = (
+            int(rows * images.shape[1] * rescale),
+            int(columns * images.shape[2] * rescale),
+        )
     pixels.check_size(height, width)
     pixels.warn_of_range(call, images)
     plain = pixels.tiled(pixels.native(images, narrowing), rows, columns)
@@ -67,8 +72,12 @@ def _in_order(labels: Any) -> list[Any]:
 
 def _corners(boxes: Any) -> list[list[float]]:
     array = arrays.to_numpy(boxes)
-    if len(array) and (array.ndim != 2 or array.shape[1] < 4):
-        raise IndexError(f"boxes are rows of left, top, right and bottom, not shape {array.shape}")
+    with converting:
+        count = len(array)
+    if count and (array.ndim != 2 or array.shape[1] < 4):
+        raise refused(
+            IndexError(f"boxes are rows of left, top, right and bottom, not shape {array.shape}")
+        )
     return [row[:4] for row in array.real.tolist()]
 
 
@@ -76,10 +85,14 @@ def _draw(picture: Any, corners: list[list[float]], labels: Any) -> None:
     from PIL import ImageDraw, ImageFont
 
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default()
-    for box, label in zip(corners, labels, strict=True):
-        # A diverged detector gives NaN or huge corners, which overflow Pillow's integers.
-        if np.isnan(box).any():
-            continue
+    with converting:
+        boxes = [
+            (box, label)
+            for box, label in zip(corners, labels, strict=True)
+            if not np.isnan(box).any()
+        ]
+    for box, label in boxes:
+        # A diverged detector gives huge corners, which overflow Pillow's integers.
         left, top, right, bottom = (min(max(edge, -(2**20)), 2**20) for edge in box)
         outline = [(left, top), (left, bottom), (right, bottom), (right, top), (left, top)]
         pen.line(outline, fill="red", width=2)

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tallyboard import _native
+from tallyboard._errors import converting, refused
 from tallyboard._input import arrays
 from tallyboard._summaries import tensor
 from tallyboard._summaries.call import Call, plugin_metadata
@@ -37,7 +38,7 @@ def _present(
             continue
         array = arrays.to_bounded_numpy(values, _native.MAX_RECORD_BYTES // 4)
         if array.ndim != 3:
-            raise wrong_rank(f"{part.lower()} data has shape (B, N, 3), not {array.shape}")
+            raise refused(wrong_rank(f"{part.lower()} data has shape (B, N, 3), not {array.shape}"))
         yield part, array
 
 
@@ -46,12 +47,14 @@ def _value(
 ) -> dict[str, Any]:
     from tensorboard.plugins.mesh.plugin_data_pb2 import MeshPluginData
 
+    with converting:
+        json_config = json.dumps(config, sort_keys=True)
     content = MeshPluginData(
         name=call.tag,
         content_type=part,
         components=components,
         shape=array.shape,
-        json_config=json.dumps(config, sort_keys=True),
+        json_config=json_config,
     )
     return {
         "tag": f"{call.label}_{suffix}",

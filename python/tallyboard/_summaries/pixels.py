@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
-from tallyboard._errors import Subject
+from tallyboard._errors import Subject, converting, refused
 from tallyboard._input import arrays
 
 # Converts pixels of any other dtype to uint8 or float32. The two originals round differently.
@@ -19,13 +19,13 @@ _SAMPLED_SIDE = 16
 
 def as_float32(pixels: NDArray[Any]) -> NDArray[Any]:
     """torch's way: converts to float32, which the native module then scales."""
-    with np.errstate(over="ignore"):
+    with converting, np.errstate(over="ignore"):
         return pixels.real.astype(np.float32)
 
 
 def scaled_in_own_dtype(pixels: NDArray[Any]) -> NDArray[Any]:
     """tensorboardX's way: scales to uint8 in the precision that the pixels have."""
-    with np.errstate(over="ignore"):
+    with converting, np.errstate(over="ignore"):
         scaled = pixels.real * 255.0
     levels: NDArray[Any] = np.fmin(np.fmax(scaled, 0, out=scaled), 255, out=scaled).astype(np.uint8)
     return levels
@@ -60,7 +60,8 @@ def of_pictures(values: Any, dataformats: str) -> tuple[Any, str]:
     if not (pictures and all(isinstance(picture, pillow.Image) for picture in pictures)):
         return values, dataformats
     mode = "RGBA" if any(picture.has_transparency_data for picture in pictures) else "RGB"
-    return np.stack([_samples(picture, mode) for picture in pictures]), "NHWC"
+    with converting:
+        return np.stack([_samples(picture, mode) for picture in pictures]), "NHWC"
 
 
 def _samples(picture: Any, mode: str) -> NDArray[Any]:
@@ -72,41 +73,49 @@ def _samples(picture: Any, mode: str) -> NDArray[Any]:
 
 def axis_order(shape: tuple[int, ...], dataformats: str, wanted: str) -> list[int]:
     """The transposition from `dataformats` to `wanted`, which has as many letters."""
-    if len(set(dataformats)) != len(dataformats):
-        raise AssertionError(f"dataformats={dataformats!r} has a letter twice")
+    with converting:
+        has_repeats = len(set(dataformats)) != len(dataformats)
+    if has_repeats:
+        raise refused(AssertionError(f"dataformats={dataformats!r} has a letter twice"))
     if not len(shape) == len(dataformats) == len(wanted):
-        raise AssertionError(f"dataformats={dataformats!r} does not fit shape {tuple(shape)}")
+        raise refused(
+            AssertionError(f"dataformats={dataformats!r} does not fit shape {tuple(shape)}")
+        )
     # As in the originals, the last axis may have any name.
-    order = [dataformats.upper().find(letter) % len(wanted) for letter in wanted]
+    with converting:
+        order = [dataformats.upper().find(letter) % len(wanted) for letter in wanted]
     if len(set(order)) != len(order):
-        raise ValueError(f"dataformats={dataformats!r} is not an order of {wanted}")
+        raise refused(ValueError(f"dataformats={dataformats!r} is not an order of {wanted}"))
     return order
 
 
 def check_size(height: float, width: float) -> None:
     """Refuses an empty or oversized picture, before anything is allocated for it."""
     if not (height >= 1 and width >= 1):
-        raise ValueError(f"the image is empty: {height} by {width} pixels")
+        raise refused(ValueError(f"the image is empty: {height} by {width} pixels"))
     if height * width > _native.MAX_PIXELS:
         size = f"{height} by {width} pixels"
-        raise ValueError(f"an image of {size} is over the limit of {_native.MAX_PIXELS} pixels")
+        raise refused(
+            ValueError(f"an image of {size} is over the limit of {_native.MAX_PIXELS} pixels")
+        )
 
 
 def grid(values: Any, dataformats: str, most_columns: int) -> tuple[NDArray[Any], int, int]:
     """One image or a batch as an NHWC array, and the rows and columns that it fills."""
     values, dataformats = of_pictures(values, dataformats)
     values = arrays.shaped(values)
-    wanted = {2: "HW", 3: "HWC"}.get(len(dataformats), "NHWC")
+    with converting:
+        wanted = {2: "HW", 3: "HWC"}.get(len(dataformats), "NHWC")
     order = axis_order(values.shape, dataformats, wanted)
     sizes = {letter: values.shape[axis] for letter, axis in zip(wanted, order, strict=True)}
     count, height, width, channels = (sizes.get(letter, 1) for letter in "NHWC")
     if "N" in sizes and channels not in (1, 3, 4):
-        raise AssertionError(f"a batch of images has 1, 3 or 4 channels, not {channels}")
+        raise refused(AssertionError(f"a batch of images has 1, 3 or 4 channels, not {channels}"))
     if not 1 <= channels <= 4:
         shape = f"shape {tuple(values.shape)} as {dataformats}"
-        raise TypeError(f"an image has 1 to 4 channels, and {shape} has {channels}")
+        raise refused(TypeError(f"an image has 1 to 4 channels, and {shape} has {channels}"))
     if not count:
-        raise ZeroDivisionError("the batch has no image")
+        raise refused(ZeroDivisionError("the batch has no image"))
     columns = min(count, most_columns)
     rows = -(-count // columns)
     check_size(rows * height, columns * width)

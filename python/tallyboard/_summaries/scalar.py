@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tallyboard._errors import refused
 from tallyboard._log.log import Log
 from tallyboard._summaries.call import Call
 
@@ -20,11 +21,13 @@ def write_series(
     Returns the key, the log and the number of each point. `name` is for messages.
     """
     if not hasattr(mapping, "items"):
-        raise AttributeError(f"a dict of scalars is expected, not {type(mapping).__name__}")
+        raise refused(
+            AttributeError(f"a dict of scalars is expected, not {type(mapping).__name__}")
+        )
     points = []
     for key, value in mapping.items():
         if not isinstance(key, str):
-            raise TypeError(f"a key names a directory, so it must be a str, not {key!r}")
+            raise refused(TypeError(f"a key names a directory, so it must be a str, not {key!r}"))
         with call.part(f"{name}/{key}"):
             points.append((key, call.run.below(prefix + key), to_float(value)))
     for _, log, number in points:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
+from tallyboard._errors import converting, refused
 from tallyboard._input import arrays
 from tallyboard._summaries.call import Call, plugin_metadata
 
@@ -28,9 +29,10 @@ _STORAGE = {
 
 def write(call: Call, values: Any) -> None:
     """Logs a tensor or an array in its own dtype."""
-    dtype = str(values.dtype).removeprefix("torch.")
+    with converting:
+        dtype = str(values.dtype).removeprefix("torch.")
     if dtype not in _STORAGE:
-        raise ValueError(f"the dtype must be one of {', '.join(_STORAGE)}, not {dtype}")
+        raise refused(ValueError(f"the dtype must be one of {', '.join(_STORAGE)}, not {dtype}"))
     array = arrays.to_bounded_numpy(values, _native.MAX_RECORD_BYTES // values.dtype.itemsize)
     call.write_values({"tensor": fields(array, dtype), "metadata": plugin_metadata("tensor")})
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tallyboard._errors import converting, refused
 from tallyboard._input import arrays
 from tallyboard._summaries import pixels
 from tallyboard._summaries.call import Call
@@ -24,14 +25,18 @@ def write(
     call: Call, values: Any, dataformats: str, narrowing: pixels.Narrowing, fps: float
 ) -> None:
     """Logs a batch of clips, side by side in one GIF."""
-    if not fps > 0:
-        raise ValueError(f"fps must be positive, not {fps}")
+    with converting:
+        is_positive = bool(fps > 0)
+    if not is_positive:
+        raise refused(ValueError(f"fps must be positive, not {fps}"))
     values = arrays.shaped(values)
     order = pixels.axis_order(values.shape, dataformats, "TNHWC")
     length, count, height, width, channels = (values.shape[axis] for axis in order)
     if not (length and count and 1 <= channels <= 4):
         shape = f"shape {tuple(values.shape)} as {dataformats}"
-        raise ValueError(f"a video has a clip, a frame and 1 to 4 channels, unlike {shape}")
+        raise refused(
+            ValueError(f"a video has a clip, a frame and 1 to 4 channels, unlike {shape}")
+        )
     # The originals' grid: a power of two of cells, at least as wide as it is high.
     rows = 1 << (count.bit_length() - 1) // 2
     columns = (1 << (count - 1).bit_length()) // rows
@@ -43,7 +48,8 @@ def write(
         _with_palette(pixels.tiled(pixels.native(images, narrowing), rows, columns))
         for images in moments
     )
-    hundredths = round(min(max(100 / float(fps), _SHORTEST_FRAME), _GIF_MOST))
+    with converting:
+        hundredths = round(min(max(100 / float(fps), _SHORTEST_FRAME), _GIF_MOST))
     call.write_image(_gif(frames, hundredths), [height, width, channels])
 
 
@@ -63,9 +69,11 @@ def _gif(frames: Iterator[Any], hundredths: int) -> bytes:
 def _check_size(length: int, height: int, width: int) -> None:
     pixels.check_size(height, width)
     if max(height, width) > _GIF_MOST or length * height * width > MAX_PIXELS:
-        raise ValueError(
-            f"{length} frames of {height} by {width} pixels are over the limit of "
-            f"{_GIF_MOST} pixels a side and {MAX_PIXELS} in all"
+        raise refused(
+            ValueError(
+                f"{length} frames of {height} by {width} pixels are over the limit of "
+                f"{_GIF_MOST} pixels a side and {MAX_PIXELS} in all"
+            )
         )
 
 

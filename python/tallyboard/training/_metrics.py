@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from tallyboard import _native
-from tallyboard._errors import OnceWarner, attempt
+from tallyboard._errors import OnceWarner, attempt, refused
 from tallyboard._histogram.value import Histogram
 from tallyboard._input import arrays
 from tallyboard.training._unobserved import unobserved
@@ -45,7 +45,7 @@ def values(metrics: Mapping[str, Any], warner: OnceWarner, prefix: str = "") -> 
 def _value(name: object, value: object) -> float | Histogram:
     _native.EventLog.check_tag(name)
     if value is None or isinstance(value, (str, bytes)):
-        raise TypeError(f"a number is expected, not {type(value).__name__}")
+        raise refused(TypeError(f"a number is expected, not {type(value).__name__}"))
     return value if isinstance(value, Histogram) else arrays.to_float(value)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
-from tallyboard._errors import Subject
+from tallyboard._errors import Subject, refused
 from tallyboard._histogram.value import Histogram, core_of, histc, require_values
 from tallyboard._input import arrays
 from tallyboard._input.dynamo import untraced
@@ -135,9 +135,11 @@ def _histogram(values: Any, bins: int) -> Histogram:
 def _image(values: Any) -> NDArray[Any]:
     image = arrays.to_numpy(values)
     if image.dtype.kind not in "buif":
-        raise TypeError(f"an image holds real numbers, not {image.dtype}")
+        raise refused(TypeError(f"an image holds real numbers, not {image.dtype}"))
     copy = np.array(image[None] if image.ndim == 2 else image)
     if copy.ndim != 3 or len(copy) not in (1, 3, 4) or not copy.size:
-        raise ValueError(f"an image is (H, W) or (C, H, W) with C of 1, 3 or 4, not {image.shape}")
+        raise refused(
+            ValueError(f"an image is (H, W) or (C, H, W) with C of 1, 3 or 4, not {image.shape}")
+        )
     copy.flags.writeable = False  # Every writer gets this one array.
     return copy

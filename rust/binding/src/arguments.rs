@@ -6,10 +6,12 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyString};
 
+use crate::errors::{refusal, refused};
+
 pub type Any<'py> = Bound<'py, PyAny>;
 
 pub fn tag(tag: &Any) -> PyResult<String> {
-    let invalid = || PyValueError::new_err("the tag is not valid Unicode");
+    let invalid = || refusal::<PyValueError>("the tag is not valid Unicode");
     if let Ok(text) = tag.cast::<PyString>() {
         Ok(text.to_str().map_err(|_| invalid())?.to_owned())
     } else if let Ok(bytes) = tag.cast::<PyBytes>() {
@@ -18,7 +20,7 @@ pub fn tag(tag: &Any) -> PyResult<String> {
         Ok(String::new())
     } else {
         let message = format!("a tag must be a str, not {}", tag.get_type().name()?);
-        Err(PyTypeError::new_err(message))
+        Err(refusal::<PyTypeError>(message))
     }
 }
 
@@ -35,7 +37,7 @@ pub fn step(step: &Any) -> PyResult<i64> {
             .map_err(|error| about("global_step", error, py))?
             .extract()
     };
-    fitted.map_err(|_| PyValueError::new_err("global_step does not fit in 64 bits"))
+    fitted.map_err(|_| refusal::<PyValueError>("global_step does not fit in 64 bits"))
 }
 
 #[inline]
@@ -74,5 +76,6 @@ fn about(argument: &str, error: PyErr, py: Python) -> PyErr {
     if error.traceback(py).is_some() || !conversions.iter().any(|known| known.is(&kind)) {
         return error;
     }
-    PyErr::from_type(kind, format!("{argument}: {}", error.value(py)))
+    let message = format!("{argument}: {}", error.value(py));
+    refused(PyErr::from_type(kind, message), py)
 }

@@ -8,7 +8,7 @@ use tallyboard_core::array::{ArrayView, Element, Layout};
 
 use crate::arguments::Any;
 use crate::dlpack::{self, Placement};
-use crate::errors::guarded;
+use crate::errors::{guarded, refusal};
 use crate::{memory, plain};
 
 /// The type of an array's elements.
@@ -57,7 +57,9 @@ impl Array {
     fn of_buffer(source: &Any, dtype: &Any, swapped: bool) -> PyResult<Self> {
         let buffer = PyUntypedBuffer::get(source)?;
         if buffer.suboffsets().is_some() {
-            return Err(PyTypeError::new_err("arrays of pointers are not supported"));
+            return Err(refusal::<PyTypeError>(
+                "arrays of pointers are not supported",
+            ));
         }
         let placement = Placement {
             origin: buffer.buf_ptr().cast_const().cast(),
@@ -132,7 +134,7 @@ impl Array {
 }
 
 fn no_storage() -> PyErr {
-    PyValueError::new_err("the tensor's storage has been freed")
+    refusal::<PyValueError>("the tensor's storage has been freed")
 }
 
 /// From a dtype's name, or from the float32 values of all 256 bytes.
@@ -156,6 +158,6 @@ pub fn kind(dtype: &Any) -> PyResult<Kind> {
         "int8" => Element::I8,
         "uint8" => Element::U8,
         "bool" => Element::Bool,
-        other => return Err(PyTypeError::new_err(format!("unsupported dtype {other}"))),
+        other => return Err(refusal::<PyTypeError>(format!("unsupported dtype {other}"))),
     }))
 }

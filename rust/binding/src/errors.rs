@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
+use pyo3::{PyErrArguments, PyTypeInfo};
 use tallyboard_core::Error;
 
 pyo3::create_exception!(
@@ -12,6 +13,29 @@ pyo3::create_exception!(
     PyUserWarning,
     "Something was logged differently than asked, or not at all, and the program goes on."
 );
+
+/// An exception that says that the user's input is at fault. See `is_refusal` in `_errors.py`.
+#[cold]
+pub fn refusal<Kind: PyTypeInfo>(message: impl Into<String>) -> PyErr {
+    PyErr::new::<Kind, _>(Refusal(PyErr::new::<Kind, _>(message.into())))
+}
+
+/// Puts off making the exception object until it is raised. Making it can start the garbage
+/// collector, which must not happen under a log's lock, and it needs the GIL.
+struct Refusal(PyErr);
+
+impl PyErrArguments for Refusal {
+    fn arguments(self, py: Python) -> Py<PyAny> {
+        refused(self.0, py).into_value(py).into_any()
+    }
+}
+
+/// `error`, with the mark of a refusal.
+pub fn refused(error: PyErr, py: Python) -> PyErr {
+    // This fails only for lack of memory, and the error is then raised without the mark.
+    let _ = error.value(py).setattr("tallyboard_refusal", true);
+    error
+}
 
 /// Runs core code. A panic becomes a `RuntimeError`: `except Exception` would miss PyO3's own.
 #[inline(always)]
@@ -35,7 +59,7 @@ fn from_panic(panic: &(dyn std::any::Any + Send)) -> PyErr {
 #[cold]
 pub fn to_python(error: Error) -> PyErr {
     match error {
-        Error::Invalid(message) => PyValueError::new_err(message),
+        Error::Invalid(message) => refusal::<PyValueError>(message),
         Error::Interrupted => PyRuntimeError::new_err(error.to_string()),
         Error::OutOfMemory(_) => PyMemoryError::new_err(error.to_string()),
         Error::Io { path, source } => {
