@@ -85,12 +85,33 @@ class Histogram:
     def merged(self, other: Histogram) -> Histogram: ...
     def coarsened(self, max_bins: int) -> Histogram: ...
 
+@final
+class Measured:
+    """What `measure` found. Each measure but `stats` is None unless it was asked for."""
+
+    stats: Final[Statistics]
+    histogram: Final[Histogram | None]
+    # How many values are not NaN, are zero, round to zero in float16, and do not overflow it. Then
+    # how many round to zero in e4m3 and e5m2, with the largest finite magnitude scaled to fit.
+    magnitudes: Final[list[int] | None]
+    # How many channels are not all zero, the highest peak, the peak at rank
+    # `max(channels // 10, 1)`, and the first index of the highest. NaN ranks highest.
+    # None for an empty array.
+    channels: Final[tuple[int, float, float, int] | None]
+
+def measure(jobs: list[tuple[Array, Bins | None, bool, int | None]]) -> list[Measured | Exception]:
+    """A job is an array, its bins, whether to count magnitudes, and the channel axis."""
+
+def distances(pairs: list[tuple[Array, Array]]) -> list[float | Exception]:
+    """The 2-norm of `a - b` for arrays of one shape and dtype, which NaN and infinity spoil."""
+
 def reduce(array: Array, bins: Bins) -> Histogram: ...
 def reduce_all(jobs: list[tuple[Array, Bins]]) -> list[Histogram | Exception]: ...
 def statistics_of(array: Array) -> Statistics: ...
 def size_of(array: Array) -> tuple[float, float, int]:
     """The largest magnitude and the 2-norm, which NaN and infinity spoil, and the count."""
 
+def sizes_of(arrays: list[Array]) -> list[tuple[float, float, int]]: ...
 def count_up_to(array: Array, limits: list[float]) -> list[int]:
     """For each of six limits, the number of values whose magnitude is at most that."""
 

@@ -77,10 +77,13 @@ impl Array {
             return Ok(None);
         };
         memory::require_reserve()?;
-        let size = found.element.size();
+        // SAFETY: no Python code has run since the tensor was described. A scalar's shape may be
+        // null, and is not read.
+        let len = |axis| unsafe { found.shape.cast::<i64>().add(axis).read() } as usize;
+        let shape = (0..found.shape.len()).map(len);
         Ok(Some(Self {
             start: Start(found.origin),
-            layout: guarded(|| Layout::new(&[found.len], &[size as isize], size))?,
+            layout: guarded(|| Layout::contiguous(shape, found.element.size()))?,
             kind: Kind::Named(found.element),
             swapped: false,
             _owner: Owner::Storage(found.storage.map(Bound::unbind)),

@@ -57,6 +57,11 @@ impl Header {
         is_readable.then_some((element, origin))
     }
 
+    /// Where the length of each axis is kept.
+    pub fn shape(&self) -> *const [i64] {
+        std::ptr::slice_from_raw_parts(self.shape, self.ndim.try_into().unwrap_or(0))
+    }
+
     /// The number of elements, if they lie side by side in order.
     ///
     /// # Safety

@@ -9,14 +9,15 @@ use tallyboard_core::histogram::{self as core, BinRule, Formula};
 
 use crate::arguments::{Any, numbers};
 use crate::array::{self, Array};
-use crate::errors::{guarded, to_python};
+use crate::batch::{collected, outcomes, stored_len};
+use crate::errors::guarded;
 use crate::memory::vec_for;
 use crate::statistics::Statistics;
 use crate::work::interruptible;
 
 /// A rule for choosing edges.
 #[pyclass(frozen, module = "tallyboard._native")]
-pub struct Bins(BinRule);
+pub struct Bins(pub BinRule);
 
 #[pymethods]
 impl Bins {
@@ -147,28 +148,14 @@ pub fn reduce(py: Python, array: &Array, bins: &Bins) -> PyResult<Histogram> {
 /// The histogram of each array, or in its place the refusal that [`reduce`] would raise.
 #[pyfunction]
 pub fn reduce_all<'py>(jobs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
-    let (py, len) = (jobs.py(), jobs.len());
-    let (mut owners, mut views) = (vec_for(len)?, vec_for(len)?);
-    for job in jobs.iter().take(len) {
-        owners.push(job.extract::<(Py<Array>, Py<Bins>)>()?);
-    }
-    for (array, bins) in &owners {
-        views.push((array.get().view()?, &bins.get().0));
-    }
-    let lengths = views.iter().map(|(view, _)| view.stored_len());
-    let results = interruptible(
-        py,
-        lengths.fold(0, usize::saturating_add),
-        |runtime, stop| core::histograms(&views, runtime, stop),
-    )?;
-    // `PyList::empty` panics when memory runs out.
-    let outcomes = py.get_type::<PyList>().call0()?;
-    let list = outcomes.cast::<PyList>()?;
-    for result in results {
-        match result {
-            Ok(histogram) => list.append(Histogram(histogram))?,
-            Err(error) => list.append(to_python(error).into_value(py))?,
-        }
-    }
-    Ok(outcomes)
+    let owners: Vec<(Py<Array>, Py<Bins>)> = collected(jobs.iter().map(|job| job.extract()))?;
+    let views = owners
+        .iter()
+        .map(|(array, bins)| Ok((array.get().view()?, &bins.get().0)));
+    let (py, views) = (jobs.py(), collected(views)?);
+    let len = stored_len(views.iter().map(|(view, _)| view));
+    let results = interruptible(py, len, |runtime, stop| {
+        core::histograms(&views, runtime, stop)
+    })?;
+    outcomes(py, results, |histogram| Ok(Histogram(histogram)))
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod array;
+mod batch;
 mod dlpack;
 mod errors;
 mod format;
@@ -9,7 +10,7 @@ mod guards;
 mod histogram;
 mod image;
 mod log;
-mod magnitudes;
+mod measure;
 mod memory;
 mod pace;
 mod plain;
@@ -35,7 +36,7 @@ mod _native {
         histogram::{Bins, Histogram, reduce, reduce_all},
         image::{png, tile},
         log::{Batch, EventLog},
-        magnitudes::{count_up_to, size_of},
+        measure::{Measured, count_up_to, distances, measure, size_of, sizes_of},
         pace::Pace,
         plain::know_tensors,
         reader::{Audit, Columns, Cursor, Numbers, Overview, Rewrite},

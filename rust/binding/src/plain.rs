@@ -54,7 +54,7 @@ pub fn histogram(values: &Any) -> PyResult<Option<Histogram>> {
     let reduce = |element: Element, bytes: &[u8]| {
         let (size, len) = (element.size(), bytes.len() / element.size());
         interruptible(values.py(), len, |runtime, stop| {
-            let layout = Layout::new(&[len], &[size as isize], size)?;
+            let layout = Layout::contiguous([len].into_iter(), size)?;
             let view = ArrayView::new(bytes, &layout, element, false)?;
             histogram::histogram(&view, &BinRule::tensorflow(), runtime, stop)
         })
@@ -116,6 +116,8 @@ pub struct Floats<'py> {
     pub element: Element<'static>,
     pub origin: *const u8,
     pub len: usize,
+    /// Valid until Python code runs.
+    pub shape: *const [i64],
     /// The tensor's storage, which holds all of them. Not looked up for a lone number.
     pub storage: Option<Any<'py>>,
 }
@@ -192,6 +194,7 @@ impl Torch {
             element,
             origin,
             len,
+            shape: header.shape(),
             storage: None,
         })
     }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::ArrayView;
 use super::layout::Axis;
+use super::{ArrayView, Layout};
 
 /// The most elements in a block: small enough to stay in the L1 cache between two loops.
 pub(crate) const BLOCK: usize = 2048;
@@ -36,7 +36,7 @@ impl ArrayView<'_> {
     /// Not inlined, so that other arrays do not touch the stack pages of its buffer.
     #[inline(never)]
     fn for_each_copy<W: Word>(&self, range: Range<usize>, visit: &mut dyn FnMut(&[W])) {
-        let mut rows = Rows::starting_at(&self.layout.axes, range.start);
+        let mut rows = Rows::starting_at(&self.layout, range.start);
         let mut buffer = [W::zeroed(); BLOCK];
         for start in range.clone().step_by(BLOCK) {
             let block = &mut buffer[..BLOCK.min(range.end - start)];
@@ -50,7 +50,7 @@ impl ArrayView<'_> {
 
     fn as_words<W: Word>(&self) -> Option<&[W]> {
         match self.layout.axes[..] {
-            [axis] if axis.stride == size_of::<W>() && !self.swapped => {
+            [axis] if axis.stride == size_of::<W>() as isize && !self.swapped => {
                 bytemuck::try_cast_slice(&self.bytes[..self.layout.span()]).ok()
             }
             _ => None,
@@ -63,18 +63,20 @@ struct Rows<'a> {
     axes: &'a [Axis],
     /// No axis but a lone one is shorter than two, so a `usize` limits their number.
     index: [usize; usize::BITS as usize],
-    row_offset: usize,
+    row_offset: isize,
 }
 
 impl<'a> Rows<'a> {
-    fn starting_at(axes: &'a [Axis], mut position: usize) -> Self {
+    fn starting_at(layout: &'a Layout, mut position: usize) -> Self {
+        let axes = &layout.axes[..];
         let mut index = [0; usize::BITS as usize];
         for (axis, i) in axes.iter().zip(&mut index) {
             *i = position % axis.len;
             position /= axis.len;
         }
         let outer = axes.iter().zip(&index).skip(1);
-        let row_offset = outer.map(|(axis, i)| axis.stride * i).sum();
+        let offsets = outer.map(|(axis, &i)| axis.stride * i as isize);
+        let row_offset = layout.start as isize + offsets.sum::<isize>();
         Self {
             axes,
             index,
@@ -87,8 +89,8 @@ impl<'a> Rows<'a> {
         while !block.is_empty() {
             let column = self.index[0];
             let (run, rest) = block.split_at_mut(block.len().min(inner.len - column));
-            let start = self.row_offset + column * inner.stride;
-            copy_run(&bytes[start..], inner.stride, run);
+            let start = self.row_offset + column as isize * inner.stride;
+            copy_run(bytes, start, inner.stride, run);
             self.index[0] += run.len();
             if self.index[0] == inner.len {
                 self.next_row();
@@ -106,20 +108,23 @@ impl<'a> Rows<'a> {
                 self.row_offset += axis.stride;
                 return;
             }
-            self.row_offset -= axis.stride * *i;
+            self.row_offset -= axis.stride * *i as isize;
             *i = 0;
         }
     }
 }
 
 #[inline]
-fn copy_run<W: Word>(bytes: &[u8], stride: usize, run: &mut [W]) {
-    let source = &bytes[..(run.len() - 1) * stride + size_of::<W>()];
-    if stride == size_of::<W>() && run.len() >= 16 {
+fn copy_run<W: Word>(bytes: &[u8], start: isize, stride: isize, run: &mut [W]) {
+    let last = start + (run.len() - 1) as isize * stride;
+    let lowest = start.min(last);
+    let source = &bytes[lowest as usize..start.max(last) as usize + size_of::<W>()];
+    if stride == size_of::<W>() as isize && run.len() >= 16 {
         return bytemuck::cast_slice_mut(run).copy_from_slice(source);
     }
     for (i, word) in run.iter_mut().enumerate() {
-        // SAFETY: `source` ends with the run's last element, and any bits are a valid `W`.
-        *word = unsafe { source.as_ptr().add(i * stride).cast::<W>().read_unaligned() };
+        let offset = start - lowest + i as isize * stride;
+        // SAFETY: `source` holds the run's first and last element, and any bits are a valid `W`.
+        *word = unsafe { source.as_ptr().offset(offset).cast::<W>().read_unaligned() };
     }
 }

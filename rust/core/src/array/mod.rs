@@ -2,11 +2,14 @@
 
 mod blocks;
 mod layout;
+mod paired;
 
 use std::borrow::Cow;
 
 pub(crate) use blocks::{BLOCK, Word};
+pub(crate) use layout::AxisInWalk;
 pub use layout::Layout;
+pub(crate) use paired::in_step;
 
 use crate::{Error, Result};
 
@@ -39,6 +42,16 @@ impl Element<'_> {
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
             Self::I8 | Self::U8 | Self::Bool | Self::Coded(_) => 1,
+        }
+    }
+
+    /// Unlike `==`, this holds for two tables with NaN in the same places.
+    pub(crate) fn is_same_as(self, other: Element) -> bool {
+        match (self, other) {
+            (Self::Coded(one), Element::Coded(other)) => {
+                bytemuck::bytes_of(one) == bytemuck::bytes_of(other)
+            }
+            _ => self == other,
         }
     }
 
@@ -97,8 +110,7 @@ impl<'a> ArrayView<'a> {
 
     /// Views a slice whose items are of type `element`.
     pub fn of_slice<T: bytemuck::Pod>(items: &'a [T], element: Element<'a>) -> Result<Self> {
-        let size = size_of::<T>();
-        let layout = Layout::new(&[items.len()], &[size as isize], size)?;
+        let layout = Layout::contiguous([items.len()].into_iter(), size_of::<T>())?;
         Self::checked(
             bytemuck::cast_slice(items),
             Cow::Owned(layout),

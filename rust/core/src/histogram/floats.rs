@@ -15,6 +15,15 @@ pub(super) enum Floats<'a> {
     F64(&'a [f64]),
 }
 
+impl Floats<'_> {
+    pub fn len(self) -> usize {
+        match self {
+            Self::F32(block) => block.len(),
+            Self::F64(block) => block.len(),
+        }
+    }
+}
+
 /// Whether elements of this type come as [`Floats::F32`].
 pub(super) fn are_single(element: Element) -> bool {
     element == Element::F32 || element.size() <= 2

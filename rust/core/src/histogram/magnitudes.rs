@@ -1,86 +1,75 @@
-//! The magnitudes of an array: how large they are, and how many stay within a few limits.
+//! How many magnitudes stay within a few limits, such as those of the narrow float formats.
 
 use std::array;
+use std::ops::Range;
 
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{Level, dispatch};
 
+use super::Stats;
 use super::floats::{self, Floats};
-use super::kernels;
 use super::parallel::{Crew, Stop};
 use crate::Result;
 use crate::array::ArrayView;
 use crate::runtime::Runtime;
 
-/// The largest magnitude and the sum of squares, to float32's precision. A NaN or an infinity
-/// takes the place of both.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Size {
-    /// The largest magnitude.
-    pub largest: f64,
-    /// The sum of the squares.
-    pub squares: f64,
+/// The largest magnitude that float16 rounds to zero: 2^-25.
+const FLOAT16_UNDERFLOW: f64 = 1.0 / (1 << 25) as f64;
+/// The largest magnitude that float16 does not round to infinity.
+const FLOAT16_FITTING: f64 = 65520_f64.next_down();
+/// For e4m3 and e5m2: the largest value over the largest that rounds to zero.
+const FLOAT8_SPANS: [f64; 2] = [448.0 * (1 << 10) as f64, 57344.0 * (1 << 17) as f64];
+
+/// The limits of [`Measured::magnitudes`](super::Measured::magnitudes), for an array with `stats`.
+pub(super) fn format_limits(stats: &Stats) -> [f64; 6] {
+    let [e4m3, e5m2] = FLOAT8_SPANS.map(|span| stats.largest() / span);
+    let (zero, all) = (0.0, f64::INFINITY);
+    [all, zero, FLOAT16_UNDERFLOW, FLOAT16_FITTING, e4m3, e5m2]
 }
 
-impl Size {
-    fn merge(&mut self, other: Self) {
-        self.squares += other.squares;
-        self.largest = match self.squares {
-            squares if squares.is_nan() => f64::NAN,
-            _ => self.largest.max(other.largest),
-        };
-    }
+/// Counts up to the [`format_limits`], but for those that the statistics already answer.
+pub(super) struct Magnitudes {
+    stats: Stats,
+    small: UpTo<4>,
+    /// `None` if float16 can hold every finite value.
+    fitting: Option<UpTo<1>>,
 }
 
-/// The size of an array, in about half the time of its statistics, and the number of its values.
-pub fn size(view: &ArrayView, runtime: Runtime, stop: Stop) -> Result<(Size, u64)> {
-    let crew = Crew::new(runtime, stop).for_pass(view.stored_len() / 8, 0);
-    let job = |(): &mut (), range| {
-        let mut size = Size::default();
-        floats::for_each(view, range, crew.level, &mut |block| {
-            let stats = match block {
-                Floats::F32(block) => {
-                    match dispatch!(crew.level, simd => quick_size(simd, block)) {
-                        Some(part) => return size.merge(part),
-                        None => kernels::stats(crew.level, block),
-                    }
-                }
-                Floats::F64(block) => kernels::stats(crew.level, block),
-            };
-            let (largest, squares) = match (stats.nan_count, stats.inf_count) {
-                (0, 0) => (stats.max.max(-stats.min), stats.sum_squares),
-                (0, _) => (f64::INFINITY, f64::INFINITY),
-                _ => (f64::NAN, f64::NAN),
-            };
-            size.merge(Size { largest, squares });
-        });
-        Ok(size)
-    };
-    let (mut total, workers) = (Size::default(), &mut crew.workers(|| Ok(()))?);
-    crew.run_chunks(workers, view.stored_len(), job, |part| total.merge(part))?;
-    total.squares *= view.layout.repeat as f64;
-    Ok((total, view.stored_len() as u64 * view.layout.repeat))
-}
-
-/// None if the block has a tail, or if its squares are beyond what float32 holds well.
-#[inline(always)]
-fn quick_size<S: Simd>(simd: S, block: &[f32]) -> Option<Size> {
-    let (groups, []) = block.as_chunks::<32>() else {
-        return None;
-    };
-    let zero = f32x16::splat(simd, 0.0);
-    let (mut largest, mut squares) = ([zero; 2], [zero; 2]);
-    for group in groups {
-        for (half, values) in group.chunks_exact(16).enumerate() {
-            let values = f32x16::from_slice(simd, values);
-            largest[half] = largest[half].max(values.abs());
-            squares[half] = values.mul_add(values, squares[half]);
+impl Magnitudes {
+    /// For stored elements that have these statistics.
+    pub fn new(stats: Stats) -> Self {
+        let [_, zero, tiny, fitting, e4m3, e5m2] = format_limits(&stats);
+        Self {
+            stats,
+            small: UpTo::new([zero, tiny, e4m3, e5m2]),
+            fitting: (stats.largest() > fitting).then(|| UpTo::new([fitting])),
         }
     }
-    let squares = (squares[0] + squares[1]).reduce_sum();
-    (1e-20..f32::MAX).contains(&squares).then(|| Size {
-        largest: largest[0].max(largest[1]).reduce_max().into(),
-        squares: squares.into(),
-    })
+
+    pub fn blank(&self) -> Self {
+        Self::new(self.stats)
+    }
+
+    pub fn add(&mut self, view: &ArrayView, range: Range<usize>, level: Level) {
+        floats::for_each(view, range, level, &mut |block| {
+            self.small.add(block, level);
+            if let Some(fitting) = &mut self.fitting {
+                fitting.add(block, level);
+            }
+        });
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.small.merge(&other.small);
+        if let (Some(fitting), Some(other)) = (&mut self.fitting, &other.fitting) {
+            fitting.merge(other);
+        }
+    }
+
+    pub fn counts(&self) -> [u64; 6] {
+        let (stats, [zero, tiny, e4m3, e5m2]) = (self.stats, self.small.counts);
+        let fitting = self.fitting.map_or(stats.num, |up_to| up_to.counts[0]);
+        [stats.num + stats.inf_count, zero, tiny, fitting, e4m3, e5m2]
+    }
 }
 
 /// For each limit, the number of values whose magnitude is at most that. NaN is never counted.
@@ -91,23 +80,47 @@ pub fn count_up_to<const N: usize>(
     stop: Stop,
 ) -> Result<[u64; N]> {
     let crew = Crew::new(runtime, stop).for_pass(view.stored_len() / 4, 0);
-    let singles = limits.map(rounded_down);
-    let job = |(): &mut (), range| {
-        let mut counts = [0; N];
+    let mut total = UpTo::new(limits);
+    let job = |up_to: &mut UpTo<N>, range| {
         floats::for_each(view, range, crew.level, &mut |block| {
-            let part = dispatch!(crew.level, _simd => match block {
-                Floats::F32(block) => of_block(block.iter().map(|value| value.abs()), singles),
-                Floats::F64(block) => of_block(block.iter().map(|value| value.abs()), limits),
-            });
-            counts = array::from_fn(|i| counts[i] + u64::from(part[i]));
+            up_to.add(block, crew.level)
         });
-        Ok(counts)
+        Ok(())
     };
-    let (mut total, workers) = ([0; N], &mut crew.workers(|| Ok(()))?);
-    crew.run_chunks(workers, view.stored_len(), job, |part| {
-        total = array::from_fn(|i| total[i] + part[i]);
-    })?;
-    Ok(total.map(|count| count * view.layout.repeat))
+    let mut parts = crew.workers(|| Ok(total))?;
+    crew.run_chunks(&mut parts, view.stored_len(), job, |()| ())?;
+    parts.iter().for_each(|part| total.merge(part));
+    Ok(total.counts.map(|count| count * view.layout.repeat))
+}
+
+#[derive(Clone, Copy)]
+struct UpTo<const N: usize> {
+    limits: [f64; N],
+    singles: [f32; N],
+    counts: [u64; N],
+}
+
+impl<const N: usize> UpTo<N> {
+    fn new(limits: [f64; N]) -> Self {
+        Self {
+            limits,
+            singles: limits.map(rounded_down),
+            counts: [0; N],
+        }
+    }
+
+    fn add(&mut self, block: Floats, level: Level) {
+        let (limits, singles) = (self.limits, self.singles);
+        let part = dispatch!(level, _simd => match block {
+            Floats::F32(block) => of_block(block.iter().map(|value| value.abs()), singles),
+            Floats::F64(block) => of_block(block.iter().map(|value| value.abs()), limits),
+        });
+        self.counts = array::from_fn(|i| self.counts[i] + u64::from(part[i]));
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.counts = array::from_fn(|i| self.counts[i] + other.counts[i]);
+    }
 }
 
 /// A block is short, so its counts fit the narrow lanes that the compiler vectorises this into.

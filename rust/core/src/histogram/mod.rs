@@ -1,12 +1,16 @@
-//! Reduces arrays to [`Histogram`]s.
+//! Reduces arrays to [`Histogram`]s and other measures.
 
 mod backoff;
+mod batch;
 mod binning;
+mod channels;
 mod counts;
 mod default_edges;
+mod extras;
 mod floats;
 mod kernels;
 mod magnitudes;
+mod norms;
 mod parallel;
 mod patterns;
 mod reduce;
@@ -17,10 +21,12 @@ mod stats;
 mod value;
 
 pub use binning::{Formula, plan};
+pub use channels::Channels;
 pub use default_edges::DEFAULT_EDGES;
-pub use magnitudes::{Size, count_up_to, size};
+pub use magnitudes::count_up_to;
+pub use norms::{Size, distances, size, sizes};
 pub use parallel::Stop;
-pub use reduce::{histogram, histograms};
+pub use reduce::{Measured, Request, histogram, histograms, measure};
 pub use rule::{BinRule, MAX_BINS};
 pub use spread::{Selection, power_sums, select, statistics};
 pub use stats::Stats;

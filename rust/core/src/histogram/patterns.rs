@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::Stats;
 use super::binning::Binning;
 use super::counts::Counts;
+use super::extras::Extras;
 use super::kernels::{Counters, pitch};
 use super::parallel::Crew;
 use crate::Result;
@@ -27,15 +28,16 @@ pub(super) fn pay_off(view: &ArrayView) -> bool {
     }
 }
 
-pub(super) fn count(view: &ArrayView, crew: Crew) -> Result<Patterns> {
+pub(super) fn count(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<Patterns> {
     match view.element.size() {
-        1 => count_words::<u8, { pitch(1 << 8) }>(view, crew),
-        _ => count_words::<u16, { pitch(1 << 16) }>(view, crew),
+        1 => count_words::<u8, { pitch(1 << 8) }>(view, extras, crew),
+        _ => count_words::<u16, { pitch(1 << 16) }>(view, extras, crew),
     }
 }
 
 fn count_words<W: Word + Into<usize>, const PITCH: usize>(
     view: &ArrayView,
+    extras: &mut Extras,
     crew: Crew,
 ) -> Result<Patterns> {
     let (len, patterns) = (view.stored_len(), 1 << (8 * size_of::<W>()));
@@ -46,7 +48,7 @@ fn count_words<W: Word + Into<usize>, const PITCH: usize>(
         view.for_each_block::<W>(range, &mut |block| counters.count_words(block));
         Ok(())
     };
-    crew.run_chunks(&mut workers, len, job, |()| ())?;
+    extras.run_chunks(view, crew, &mut workers, job, |()| ())?;
     let (total, others) = workers.split_first_mut().expect("at least one worker");
     for other in others {
         total.take_in(other)?;
@@ -67,6 +69,12 @@ impl Patterns {
             stats.add(value, count);
         }
         stats
+    }
+
+    /// How many magnitudes are at most `limit`.
+    pub fn count_up_to(&self, limit: f64) -> u64 {
+        let within = self.0.iter().filter(|(value, _)| value.abs() <= limit);
+        within.map(|(_, count)| count).sum()
     }
 
     pub fn counts(&self, binning: &Binning) -> Result<Counts> {

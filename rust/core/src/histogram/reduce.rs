@@ -1,16 +1,43 @@
-//! The entry points: picks the passes that a rule and an element type need.
-
-use std::cmp::Reverse;
+//! The entry points: picks the passes that a request and an element type need.
 
 use super::binning::Binning;
+use super::channels::{Channels, Peaks};
 use super::counts::Counts;
-use super::parallel::{Crew, LARGEST_CHUNK, Stop, VALUES_PER_THREAD};
+use super::extras::Extras;
+use super::magnitudes::{Magnitudes, format_limits};
+use super::parallel::{Crew, Stop};
+use super::patterns::{self, Patterns};
 use super::rule::Kind;
-use super::{BinRule, Histogram, Stats, patterns, scan};
+use super::{BinRule, Histogram, Stats, batch, scan};
+use crate::Result;
 use crate::array::ArrayView;
-use crate::error::{try_collect, try_with_capacity};
 use crate::runtime::Runtime;
-use crate::{Error, Result};
+
+/// What to measure of an array, besides its statistics.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request<'a> {
+    /// The bins of a histogram.
+    pub rule: Option<&'a BinRule>,
+    /// Whether to count magnitudes.
+    pub magnitudes: bool,
+    /// The axis along which the channels lie. A negative one counts from the end.
+    pub channel_axis: Option<isize>,
+}
+
+/// The answer to a [`Request`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Measured {
+    /// The same as those of [`histogram`].
+    pub stats: Stats,
+    /// The same as that of [`histogram`].
+    pub histogram: Option<Histogram>,
+    /// How many values are not NaN; are zero; round to zero in float16; and do not round to
+    /// infinity in float16. Then how many round to zero in e4m3 and in e5m2, once the largest finite
+    /// magnitude is scaled to the format's largest value.
+    pub magnitudes: Option<[u64; 6]>,
+    /// `None` for an empty array too.
+    pub channels: Option<Channels>,
+}
 
 /// The histogram of an array. NaN and infinities are counted apart from the buckets.
 pub fn histogram(
@@ -19,11 +46,10 @@ pub fn histogram(
     runtime: Runtime,
     stop: Stop,
 ) -> Result<Histogram> {
-    reduce(view, rule, Crew::new(runtime, stop))
+    histogram_of_one(view, rule, Crew::new(runtime, stop))
 }
 
-/// The same results as [`histogram`] for each array, sooner: threads start once and take whole
-/// arrays, and only those too large to share out fairly are split.
+/// The same results as [`histogram`] for each array, sooner: threads take whole arrays.
 ///
 /// An array that its rule refuses has an error in its place. Any other error ends the call.
 pub fn histograms(
@@ -31,73 +57,138 @@ pub fn histograms(
     runtime: Runtime,
     stop: Stop,
 ) -> Result<Vec<Result<Histogram>>> {
-    let len = |index: usize| jobs[index].0.stored_len();
-    let total = (0..jobs.len()).map(len).fold(0, usize::saturating_add);
-    let crew = Crew::new(runtime, stop).sized(total / 4, 0);
-    let mut order = try_collect(0..jobs.len())?;
-    order.sort_unstable_by_key(|&index| Reverse(len(index)));
-    // The caller cannot be stopped while it waits for another thread's last array.
-    let longest_whole =
-        (total / (8 * crew.threads)).clamp(2 * VALUES_PER_THREAD, 2 * LARGEST_CHUNK);
-    let (split, whole) = order.split_at(order.partition_point(|&i| len(i) > longest_whole));
-
-    let mut results = try_with_capacity(jobs.len())?;
-    for (indices, sharing, each) in [(split, 1, runtime.threads.max(1)), (whole, crew.threads, 1)] {
-        let job = |(): &mut (), i: usize| {
-            let (view, rule) = &jobs[indices[i]];
-            match reduce(
-                view,
-                rule,
-                Crew {
-                    threads: each,
-                    ..crew
-                },
-            ) {
-                result @ (Ok(_) | Err(Error::Invalid(_))) => Ok((indices[i], result)),
-                Err(error) => Err(error),
-            }
-        };
-        let workers = &mut vec![(); sharing.min(indices.len()).max(1)];
-        crew.run(workers, indices.len(), job, |result| results.push(result))?;
-    }
-    results.sort_unstable_by_key(|&(index, _)| index);
-    try_collect(results.into_iter().map(|(_, result)| result))
+    batch::run(
+        jobs,
+        Crew::new(runtime, stop),
+        |(view, _)| view.stored_len(),
+        |(view, rule), crew| histogram_of_one(view, rule, crew),
+    )
 }
 
-fn reduce(view: &ArrayView, rule: &BinRule, crew: Crew) -> Result<Histogram> {
-    let (binning, mut counts, stats) = of_stored(view, rule, crew)?;
-    let repeat = view.layout.repeat;
-    if repeat > 1 {
-        counts.used.iter_mut().for_each(|count| *count *= repeat);
+/// Like [`histograms`], for any requests. An array is read once, and a second time for what
+/// depends on its range: fitted bins and magnitudes.
+pub fn measure(
+    jobs: &[(ArrayView, Request)],
+    runtime: Runtime,
+    stop: Stop,
+) -> Result<Vec<Result<Measured>>> {
+    batch::run(
+        jobs,
+        Crew::new(runtime, stop),
+        |(view, _)| view.stored_len(),
+        |(view, request), crew| measure_one(view, *request, crew),
+    )
+}
+
+fn histogram_of_one(view: &ArrayView, rule: &BinRule, crew: Crew) -> Result<Histogram> {
+    let request = Request {
+        rule: Some(rule),
+        ..Request::default()
+    };
+    let measured = measure_one(view, request, crew)?;
+    Ok(measured.histogram.expect("a rule gives a histogram"))
+}
+
+fn measure_one(view: &ArrayView, request: Request, crew: Crew) -> Result<Measured> {
+    let mut extras = Extras::default();
+    if let Some(axis) = request.channel_axis {
+        extras.peaks = Peaks::new(view, axis)?;
     }
-    Ok(Histogram {
-        edges: binning.edges,
-        counts,
-        stats: stats.repeated(repeat),
+    let (stats, found) = first_read(view, request.rule, &mut extras, crew)?;
+    let (buckets, magnitudes) = match found {
+        Found::Patterns(patterns) => of_patterns(view, request, stats, &patterns)?,
+        Found::Buckets(buckets) => second_read(view, request, stats, Some(buckets), crew)?,
+        Found::Nothing => second_read(view, request, stats, None, crew)?,
+    };
+
+    let repeat = view.layout.repeat;
+    let stats = stats.repeated(repeat);
+    let histogram = buckets.map(|(Binning { edges, .. }, mut counts)| {
+        if repeat > 1 {
+            counts.used.iter_mut().for_each(|count| *count *= repeat);
+        }
+        Histogram {
+            edges,
+            counts,
+            stats,
+        }
+    });
+    Ok(Measured {
+        stats,
+        histogram,
+        magnitudes: magnitudes.map(|counts| counts.map(|count| count * repeat)),
+        channels: extras.peaks.as_ref().map(Peaks::summary).transpose()?,
     })
 }
 
-fn of_stored(view: &ArrayView, rule: &BinRule, crew: Crew) -> Result<(Binning, Counts, Stats)> {
-    let binning = |extent| Binning::new(rule, extent, view.element);
+type Buckets = (Binning, Counts);
+
+/// What the first read gives besides the statistics.
+enum Found {
+    Patterns(Patterns),
+    Buckets(Buckets),
+    Nothing,
+}
+
+fn first_read(
+    view: &ArrayView,
+    rule: Option<&BinRule>,
+    extras: &mut Extras,
+    crew: Crew,
+) -> Result<(Stats, Found)> {
+    let binning = |rule| Binning::new(rule, None, view.element);
     if patterns::pay_off(view) {
-        if matches!(rule.kind, Kind::Default)
-            && let Some((counts, stats)) = scan::count_halves(view, crew).transpose()?
+        if let Some(rule) = rule.filter(|rule| matches!(rule.kind, Kind::Default))
+            && let Some((counts, stats)) = scan::count_halves(view, extras, crew).transpose()?
         {
-            return Ok((binning(None)?, counts, stats));
+            return Ok((stats, Found::Buckets((binning(rule)?, counts))));
         }
-        let patterns = patterns::count(view, crew)?;
-        let stats = patterns.stats();
-        let binning = binning(stats.extent())?;
-        let counts = patterns.counts(&binning)?;
-        Ok((binning, counts, stats))
-    } else if rule.needs_extent() {
-        let stats = scan::stats(view, crew)?;
-        let binning = binning(stats.extent())?;
-        let (counts, _) = scan::count(view, &binning, false, crew)?;
-        Ok((binning, counts, stats))
+        let patterns = patterns::count(view, extras, crew)?;
+        Ok((patterns.stats(), Found::Patterns(patterns)))
+    } else if let Some(rule) = rule.filter(|rule| !rule.needs_extent()) {
+        let binning = binning(rule)?;
+        let (counts, stats) = scan::count(view, &binning, true, extras, crew)?;
+        Ok((stats, Found::Buckets((binning, counts))))
     } else {
-        let binning = binning(None)?;
-        let (counts, stats) = scan::count(view, &binning, true, crew)?;
-        Ok((binning, counts, stats))
+        Ok((scan::stats(view, extras, crew)?, Found::Nothing))
     }
+}
+
+/// The buckets and the magnitudes that were asked for. Reads nothing if none is missing.
+fn second_read(
+    view: &ArrayView,
+    request: Request,
+    stats: Stats,
+    mut buckets: Option<Buckets>,
+    crew: Crew,
+) -> Result<(Option<Buckets>, Option<[u64; 6]>)> {
+    let mut extras = Extras {
+        magnitudes: request.magnitudes.then(|| Magnitudes::new(stats)),
+        ..Extras::default()
+    };
+    if let (Some(rule), None) = (request.rule, &buckets) {
+        let binning = Binning::new(rule, stats.extent(), view.element)?;
+        let (counts, _) = scan::count(view, &binning, false, &mut extras, crew)?;
+        buckets = Some((binning, counts));
+    } else if !extras.is_empty() {
+        scan::extras_alone(view, &mut extras, crew)?;
+    }
+    Ok((buckets, extras.magnitudes.as_ref().map(Magnitudes::counts)))
+}
+
+/// The same with no second read.
+fn of_patterns(
+    view: &ArrayView,
+    request: Request,
+    stats: Stats,
+    patterns: &Patterns,
+) -> Result<(Option<Buckets>, Option<[u64; 6]>)> {
+    let mut buckets = None;
+    if let Some(rule) = request.rule {
+        let binning = Binning::new(rule, stats.extent(), view.element)?;
+        let counts = patterns.counts(&binning)?;
+        buckets = Some((binning, counts));
+    }
+    let magnitudes = || format_limits(&stats).map(|limit| patterns.count_up_to(limit));
+    Ok((buckets, request.magnitudes.then(magnitudes)))
 }

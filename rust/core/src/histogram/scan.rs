@@ -6,6 +6,7 @@ use half::{bf16, f16};
 
 use super::binning::{Binning, Method};
 use super::counts::Counts;
+use super::extras::Extras;
 use super::floats::{self, Floats};
 use super::kernels::{self, BinnedTally, DefaultTally, Half, HalfTally, Search, pitch};
 use super::parallel::Crew;
@@ -21,15 +22,28 @@ const FEW: usize = 256;
 const MOST_COPIED: usize = 2048;
 
 /// The statistics of the stored elements.
-pub(super) fn stats(view: &ArrayView, crew: Crew) -> Result<Stats> {
+pub(super) fn stats(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<Stats> {
     // A quarter of the work of counting, so it takes more values to pay for a thread.
     let crew = crew.for_pass(view.stored_len() / 4, 0);
-    merged(view, crew, &mut crew.workers(|| Ok(()))?, |(), range| {
-        Ok(of_blocks(view, range, crew, |block| match block {
-            Floats::F32(block) => kernels::stats(crew.level, block),
-            Floats::F64(block) => kernels::stats(crew.level, block),
-        }))
-    })
+    merged(
+        view,
+        extras,
+        crew,
+        &mut crew.workers(|| Ok(()))?,
+        |(), range| {
+            Ok(of_blocks(view, range, crew, |block| match block {
+                Floats::F32(block) => kernels::stats(crew.level, block),
+                Floats::F64(block) => kernels::stats(crew.level, block),
+            }))
+        },
+    )
+}
+
+/// A pass for nothing but `extras`.
+pub(super) fn extras_alone(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<()> {
+    let crew = crew.for_pass(view.stored_len() / 4, 0);
+    let workers = &mut crew.workers(|| Ok(()))?;
+    extras.run_chunks(view, crew, workers, |(), _| Ok(()), |()| ())
 }
 
 /// The counts of the stored elements, and their statistics if `with_stats`.
@@ -37,36 +51,45 @@ pub(super) fn count(
     view: &ArrayView,
     binning: &Binning,
     with_stats: bool,
+    extras: &mut Extras,
     crew: Crew,
 ) -> Result<(Counts, Stats)> {
     let crew = crew.for_pass(view.stored_len(), binning.buckets());
     let is_short = view.stored_len() <= MOST_WITHOUT_COPIES;
     match (binning.method, binning.buckets()) {
-        (Method::Table, _) if is_short => default::<0>(view, crew),
-        (Method::Table, _) => default::<{ pitch(default_edges::SLOTS) }>(view, crew),
-        (_, ..=FEW) => binned::<{ FEW + 16 }>(view, binning, with_stats, crew),
+        (Method::Table, _) if is_short => default::<0>(view, extras, crew),
+        (Method::Table, _) => default::<{ pitch(default_edges::SLOTS) }>(view, extras, crew),
+        (_, ..=FEW) => binned::<{ FEW + 16 }>(view, binning, with_stats, extras, crew),
         (_, ..MOST_COPIED) if !is_short => {
-            binned::<{ pitch(MOST_COPIED) }>(view, binning, with_stats, crew)
+            binned::<{ pitch(MOST_COPIED) }>(view, binning, with_stats, extras, crew)
         }
-        _ => binned::<0>(view, binning, with_stats, crew),
+        _ => binned::<0>(view, binning, with_stats, extras, crew),
     }
 }
 
 /// The default buckets of a long array of 16-bit floats, if this CPU counts those best in pairs.
-pub(super) fn count_halves(view: &ArrayView, crew: Crew) -> Option<Result<(Counts, Stats)>> {
+pub(super) fn count_halves(
+    view: &ArrayView,
+    extras: &mut Extras,
+    crew: Crew,
+) -> Option<Result<(Counts, Stats)>> {
     match view.element {
         _ if !kernels::halves_are_best_paired(crew.level) => None,
-        Element::F16 => Some(halves::<f16>(view, crew)),
-        Element::Bf16 => Some(halves::<bf16>(view, crew)),
+        Element::F16 => Some(halves::<f16>(view, extras, crew)),
+        Element::Bf16 => Some(halves::<bf16>(view, extras, crew)),
         _ => None,
     }
 }
 
-fn default<const PITCH: usize>(view: &ArrayView, crew: Crew) -> Result<(Counts, Stats)> {
+fn default<const PITCH: usize>(
+    view: &ArrayView,
+    extras: &mut Extras,
+    crew: Crew,
+) -> Result<(Counts, Stats)> {
     let singles = usize::from(floats::are_single(view.element)) * view.stored_len();
     let mut tallies =
         crew.workers(|| DefaultTally::<PITCH>::new(crew.level, singles / crew.threads))?;
-    let stats = merged(view, crew, &mut tallies, |tally, range| {
+    let stats = merged(view, extras, crew, &mut tallies, |tally, range| {
         tally.make_room(range.len())?;
         Ok(of_blocks(view, range, crew, |block| match block {
             Floats::F32(block) => tally.count_f32(block),
@@ -76,10 +99,10 @@ fn default<const PITCH: usize>(view: &ArrayView, crew: Crew) -> Result<(Counts, 
     Ok((Counts::sum_of(&mut tallies)?, stats))
 }
 
-fn halves<H: Half>(view: &ArrayView, crew: Crew) -> Result<(Counts, Stats)> {
+fn halves<H: Half>(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<(Counts, Stats)> {
     let crew = crew.for_pass(view.stored_len() / 2, 0);
     let mut tallies = crew.workers(|| HalfTally::<H>::new(crew.level))?;
-    let stats = merged(view, crew, &mut tallies, |tally, range| {
+    let stats = merged(view, extras, crew, &mut tallies, |tally, range| {
         let (mut stats, mut outcome) = (Stats::EMPTY, Ok(()));
         view.for_each_block(range, &mut |words: &[u16]| match tally
             .count(bytemuck::cast_slice(words))
@@ -96,6 +119,7 @@ fn binned<const PITCH: usize>(
     view: &ArrayView,
     binning: &Binning,
     with_stats: bool,
+    extras: &mut Extras,
     crew: Crew,
 ) -> Result<(Counts, Stats)> {
     let (len, level) = (view.stored_len(), crew.level);
@@ -104,7 +128,7 @@ fn binned<const PITCH: usize>(
     let search = search.transpose()?;
     let new = || BinnedTally::<PITCH>::new(level, binning, search.as_ref(), len / crew.threads);
     let mut tallies = crew.workers(new)?;
-    let stats = merged(view, crew, &mut tallies, |tally, range| {
+    let stats = merged(view, extras, crew, &mut tallies, |tally, range| {
         tally.make_room(range.len())?;
         Ok(of_blocks(view, range, crew, |block| {
             match block {
@@ -124,14 +148,13 @@ fn binned<const PITCH: usize>(
 /// The statistics of all chunks, merged in order.
 fn merged<W: Send>(
     view: &ArrayView,
+    extras: &mut Extras,
     crew: Crew,
     workers: &mut [W],
     of_chunk: impl Fn(&mut W, Range<usize>) -> Result<Stats> + Sync,
 ) -> Result<Stats> {
     let mut stats = Stats::EMPTY;
-    crew.run_chunks(workers, view.stored_len(), of_chunk, |part| {
-        stats.merge(&part)
-    })?;
+    extras.run_chunks(view, crew, workers, of_chunk, |part| stats.merge(&part))?;
     Ok(stats)
 }
 

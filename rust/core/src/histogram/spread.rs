@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fearless_simd::{dispatch, f64x8, prelude::*};
 
+use super::extras::Extras;
 use super::floats::{self, Floats};
 use super::kernels::{Float, GROUP, prefetch};
 use super::parallel::{Crew, Stop};
@@ -15,7 +16,8 @@ use crate::runtime::Runtime;
 
 /// The statistics of an array, with no buckets.
 pub fn statistics(view: &ArrayView, runtime: Runtime, stop: Stop) -> Result<Stats> {
-    Ok(scan::stats(view, Crew::new(runtime, stop))?.repeated(view.layout.repeat))
+    let stats = scan::stats(view, &mut Extras::default(), Crew::new(runtime, stop))?;
+    Ok(stats.repeated(view.layout.repeat))
 }
 
 /// The sums of the first three powers of each finite value's distance from `centre`.

@@ -70,6 +70,11 @@ impl Stats {
         }
     }
 
+    /// The largest finite magnitude; zero if there is none.
+    pub(crate) fn largest(&self) -> f64 {
+        self.max.max(-self.min).max(0.0).abs()
+    }
+
     /// The smallest and largest finite value, if there is any.
     pub(crate) fn extent(&self) -> Option<(f64, f64)> {
         (self.num > 0).then_some((self.min, self.max))

@@ -1,0 +1,106 @@
+//! What the Monitor measures.
+
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+use tallyboard_core::histogram::{self as core, Request, Size};
+
+use crate::arguments::Any;
+use crate::array::Array;
+use crate::batch::{collected, outcomes, stored_len};
+use crate::histogram::{Bins, Histogram};
+use crate::statistics::Statistics;
+use crate::work::interruptible;
+
+/// The statistics of an array, and the other measures that were asked for.
+#[pyclass(frozen, get_all, module = "tallyboard._native")]
+pub struct Measured {
+    stats: Py<Statistics>,
+    histogram: Option<Py<Histogram>>,
+    magnitudes: Option<[u64; 6]>,
+    channels: Option<(usize, f64, f64, usize)>,
+}
+
+impl Measured {
+    fn new(py: Python, found: core::Measured) -> PyResult<Self> {
+        let histogram = found.histogram.map(|each| Py::new(py, Histogram(each)));
+        Ok(Self {
+            stats: Py::new(py, Statistics(found.stats))?,
+            histogram: histogram.transpose()?,
+            magnitudes: found.magnitudes,
+            channels: found
+                .channels
+                .map(|of| (of.alive, of.highest, of.top_tenth, of.highest_index)),
+        })
+    }
+}
+
+/// An array, its bins, whether to count magnitudes, and the channel axis.
+type Job = (Py<Array>, Option<Py<Bins>>, bool, Option<isize>);
+
+/// The measures of each array, or in their place the reason for refusing it.
+#[pyfunction]
+pub fn measure<'py>(jobs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
+    let owners: Vec<Job> = collected(jobs.iter().map(|job| job.extract()))?;
+    let views = owners.iter().map(|(array, bins, magnitudes, axis)| {
+        let request = Request {
+            rule: bins.as_ref().map(|bins| &bins.get().0),
+            magnitudes: *magnitudes,
+            channel_axis: *axis,
+        };
+        Ok((array.get().view()?, request))
+    });
+    let (py, views) = (jobs.py(), collected(views)?);
+    let len = stored_len(views.iter().map(|(view, _)| view));
+    let results = interruptible(py, len, |runtime, stop| {
+        core::measure(&views, runtime, stop)
+    })?;
+    outcomes(py, results, |found| Measured::new(py, found))
+}
+
+/// The 2-norm of each pair's difference, or in its place the reason for refusing the pair.
+#[pyfunction]
+pub fn distances<'py>(pairs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
+    let owners: Vec<(Py<Array>, Py<Array>)> = collected(pairs.iter().map(|pair| pair.extract()))?;
+    let views = owners
+        .iter()
+        .map(|(one, other)| Ok([one.get().view()?, other.get().view()?]));
+    let (py, views) = (pairs.py(), collected(views)?);
+    let results = interruptible(py, stored_len(views.iter().flatten()), |runtime, stop| {
+        core::distances(&views, runtime, stop)
+    })?;
+    outcomes(py, results, Ok)
+}
+
+/// The largest magnitude and the 2-norm, which NaN and infinity spoil, and the number of values.
+#[pyfunction]
+pub fn size_of(py: Python, array: &Array) -> PyResult<(f64, f64, u64)> {
+    let view = array.view()?;
+    interruptible(py, view.stored_len(), |runtime, stop| {
+        core::size(&view, runtime, stop).map(with_norm)
+    })
+}
+
+/// [`size_of`] for each array.
+#[pyfunction]
+pub fn sizes_of<'py>(arrays: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
+    let owners: Vec<Py<Array>> = collected(arrays.iter().map(|array| Ok(array.extract()?)))?;
+    let views = collected(owners.iter().map(|array| array.get().view()))?;
+    let py = arrays.py();
+    let sizes = interruptible(py, stored_len(views.iter()), |runtime, stop| {
+        core::sizes(&views, runtime, stop)
+    })?;
+    outcomes(py, sizes.into_iter().map(Ok), |size| Ok(with_norm(size)))
+}
+
+fn with_norm(size: Size) -> (f64, f64, u64) {
+    (size.largest, size.squares.sqrt(), size.count)
+}
+
+/// For each limit, the number of values whose magnitude is at most that.
+#[pyfunction]
+pub fn count_up_to(py: Python, array: &Array, limits: [f64; 6]) -> PyResult<[u64; 6]> {
+    let view = array.view()?;
+    interruptible(py, view.stored_len(), |runtime, stop| {
+        core::count_up_to(&view, limits, runtime, stop)
+    })
+}
