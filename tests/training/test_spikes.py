@@ -67,9 +67,15 @@ def test_the_losses_of_real_runs_add_next_to_nothing(tmp_path):
         for _, value in read_values(root / run, torn_tail=True):
             if "loss" in value.tag.lower() and value.HasField("simple_value"):
                 curves.setdefault((run, value.tag), []).append(value.simple_value)
+    long_ones = [curve for curve in curves.values() if len(curve) >= 20]
+    assert long_ones, f"{root} has no loss with 20 points"
     added = [len(points(tmp_path / str(i), curve)) for i, curve in enumerate(curves.values())]
     print(f"{sum(added)} points added to {sum(map(len, curves.values()))} in {len(curves)} curves")
     assert sum(added) <= sum(map(len, curves.values())) / 100
+    # A rule that never fires would add nothing too.
+    for i, curve in enumerate(long_ones):
+        spiked = [*curve, 1000 * (max(map(abs, curve)) + 1)]
+        assert len(curve) in points(tmp_path / f"spiked{i}", spiked)
 
 
 @pytest.mark.parametrize("kind", [float, int, np.float32, torch.tensor, np.asarray])
