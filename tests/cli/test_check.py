@@ -66,7 +66,9 @@ def test_tensorboard_shows_the_end_of_a_repaired_log(tmp_path, load_fast):
     tallyboard("rewrite", tmp_path / "logs", tmp_path / "copy")
     with tensorboard(tmp_path / "copy", load_fast) as board:
         for run in cured:
-            steps = [step for step, _ in wait_for(lambda run=run: board.scalars("x", run))]
+            # TensorBoard may answer while it is still loading the run.
+            points = wait_for(lambda run=run: board.scalars("x", run), lambda got: 4 in dict(got))
+            steps = [step for step, _ in points]
             assert (steps[-1], steps) == (4, sorted(set(steps)))
 
 

@@ -58,9 +58,18 @@ def test_the_handlers_exception_reaches_the_caller(tmp_path, threads):
 def test_a_handler_that_returns_may_reduce_too_and_changes_nothing():
     values, seen = overlapping(500), []
     expected = histogram(values)
-    signal.signal(signal.SIGALRM, lambda *_: seen.append(histogram(values[0]).num))
-    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
-    result = histogram(values)
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    assert result == expected
+
+    def handler(_, frame):
+        if frame.f_code.co_name == "histogram":
+            seen.append(histogram(values[0]).num)
+        # Set only now, so that a handler that is held up is not interrupted by the next.
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    try:
+        while not seen:  # A quick machine may finish before the timer.
+            assert histogram(values) == expected
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
     assert set(seen) == {1 << 20}

@@ -1,7 +1,6 @@
 """Seeded random arguments to the native module. A panic would be a RuntimeError, and fail."""
 
 import contextlib
-import itertools
 import random
 import threading
 
@@ -163,11 +162,13 @@ def test_another_thread_overwrites_the_array(kernel, dtype):
     size, numbers, stop = (1 << 20) + 3, np.random.default_rng(0), threading.Event()
     tame = numbers.normal(0, 10, size).astype(dtype)
     versions = [tame, np.frombuffer(numbers.bytes(tame.nbytes), dtype), np.zeros_like(tame)]
-    array, passes = tame.copy(), itertools.count()
+    array, passes = tame.copy(), 0
 
     def overwrite():
+        nonlocal passes
         while not stop.is_set():
-            np.copyto(array, versions[next(passes) % 3])
+            np.copyto(array, versions[passes % 3])
+            passes += 1
 
     rules = [
         lambda: histogram(array),
@@ -180,10 +181,13 @@ def test_another_thread_overwrites_the_array(kernel, dtype):
     (thread := threading.Thread(target=overwrite)).start()
     try:
         for rule in rules * 2:
-            result = rule()
-            assert sum(result.bucket_counts) <= size
-            assert result.num + result.nan_count + result.inf_count == size
+            before, result = passes, None
+            # Until the scheduler has let both threads run.
+            while result is None or passes == before:
+                assert thread.is_alive()
+                result = rule()
+                assert sum(result.bucket_counts) <= size
+                assert result.num + result.nan_count + result.inf_count == size
     finally:
         stop.set()
         thread.join()
-    assert next(passes) > 3

@@ -15,6 +15,7 @@ from tallyboard import SummaryWriter, TallyboardWarning
 
 from support.events import event_files, read_events
 from support.processes import fork, isolated, join, run
+from support.retries import retried
 from support.steps import log_steps, read_steps
 
 
@@ -125,6 +126,7 @@ def test_a_log_replaced_by_a_copy_goes_on_in_a_new_file(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::tallyboard.TallyboardWarning")
+@retried  # The first event must come before the writer next looks for its file.
 def test_a_directory_replaced_by_a_file_is_an_error_until_that_is_gone(tmp_path):
     with SummaryWriter(directory := tmp_path / "run") as writer:
         shutil.rmtree(directory)

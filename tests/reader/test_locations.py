@@ -93,8 +93,10 @@ def test_urls(monkeypatch):
 
 
 def test_a_log_that_is_being_written_gives_a_prefix(tmp_path):
+    writer = SummaryWriter(tmp_path)  # Before the thread, so that the first read finds a file.
+
     def log():
-        with SummaryWriter(tmp_path) as writer:
+        with writer:
             for step in range(100_000):
                 writer.add_scalar("x", step, step)
 

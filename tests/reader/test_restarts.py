@@ -80,7 +80,7 @@ def test_steps_that_go_back_as_in_the_fast_reader(tmp_path):
             ours = curve(tmp_path / run, "a")
             assert wait_for(lambda run=run: board.scalars("a", run), ours.__eq__, 20) == ours
         # The one difference.
-        assert wait_for(lambda: board.scalars("a", "repeated")) == [(0, 2)]
+        assert wait_for(lambda: board.scalars("a", "repeated"), [(0, 2)].__eq__) == [(0, 2)]
         assert curve(tmp_path / "repeated", "a") == [(0, 1), (0, 2)]
 
 

@@ -3,7 +3,6 @@
 import math
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import jax
@@ -169,17 +168,18 @@ def test_the_time_of_an_asynchronous_device_is_counted(tmp_path, clock, validate
     assert logged(tmp_path)["speed/step_seconds"] == {0: 2, 4: 2, 8: 2}
 
 
-def test_the_time_of_jax_on_a_cpu_is_counted(tmp_path):
+def test_the_time_of_jax_on_a_cpu_is_counted(tmp_path, clock):
     work = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda _, y: jax.numpy.tanh(y @ x), x).mean())
     work(values := jax.numpy.ones((512, 512))).block_until_ready()
+    losses = []
+    # Each step's work takes one second of this clock, which passes when its result is ready.
+    clock.perf_counter = lambda: sum(loss.is_ready() for loss in losses)
     with Monitor(tmp_path, summary_interval=4, skip="memory") as monitor:
         monitor.on_batch_end(0, {"loss": 1})
-        started = time.perf_counter()
         for step in range(1, 5):
-            monitor.on_batch_end(step, {"loss": work(values)})
-        seconds = (time.perf_counter() - started) / 4
-    # Both clocks run over the same steps, so a busy machine slows them alike.
-    assert logged(tmp_path)["speed/step_seconds"][4] == pytest.approx(seconds, rel=0.1)
+            losses.append(work(values))
+            monitor.on_batch_end(step, {"loss": losses[-1]})
+    assert logged(tmp_path)["speed/step_seconds"][4] == 1
 
 
 @pytest.mark.parametrize("batches", [1, 2])

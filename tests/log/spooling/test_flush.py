@@ -48,8 +48,8 @@ def test_flush_does_not_wait_in_an_outage(store, unhurried):
         with pytest.warns(TallyboardWarning, match="will catch up"):
             writer.flush()
         # A flush that waited now would wait for this test's own thread.
-        store.down, store.before_put = False, lambda name: answer.wait()
         answer = threading.Event()
+        store.before_put, store.down = lambda name: answer.wait(), False
         for step in range(100):
             log_steps(writer, [step])
             writer.flush()

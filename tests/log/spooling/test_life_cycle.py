@@ -107,6 +107,7 @@ def test_a_forked_child_leaves_its_uploads_to_its_parent(store):
 
 
 def flush_in_a_child(mirror):
+    waiting.FIRST_CREDIT = waiting.LONGEST_WAIT  # As the fixture `unhurried` does.
     store, writer = CountingStore(mirror), SummaryWriter(CountingStore.url)
 
     def child():

@@ -11,7 +11,7 @@ from support.events import event_files, read_scalars
 from support.server import wait_for
 
 
-def test_a_first_evaluation_in_an_outage_is_kept(store, eager):
+def test_a_first_evaluation_in_an_outage_is_kept(store, unhurried, eager):
     with Monitor(store.url) as monitor:
         monitor.on_batch_end(0, {"x": 1.0})
         with pytest.warns(TallyboardWarning, match="will catch up"):  # noqa: PT031

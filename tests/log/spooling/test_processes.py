@@ -144,6 +144,8 @@ def test_a_late_recovery_goes_before_the_resumed_run(s3_url, uploaded_steps, tmp
 def test_a_failure_at_exit_says_where_the_data_is(s3_url, spools):
     script = """
         import fsspec
+        from tallyboard._log.spooling import carrier
+        carrier.SHORTEST_PAUSE = 1000  # No upload may come while the bucket is being removed.
         s3 = fsspec.filesystem("s3")
         s3.mkdir("doomed")
         writer = SummaryWriter("s3://doomed/run")
