@@ -20,5 +20,7 @@ check() {
 # With nothing on the path but the environment itself, there is no cargo to fall back on.
 check wheel "$(echo "$checkout"/dist/*.whl)" "$scratch/wheel/bin"
 export CARGO_TARGET_DIR=$scratch/target
+# These two check that the sources are complete. The wheel has been through the optimizer.
+export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off
 check sdist "$(echo "$checkout"/dist/*.tar.gz)" "$PATH"
 check repository "git+file://$checkout" "$PATH"
