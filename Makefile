@@ -5,6 +5,7 @@ GROUPS := build test frameworks browser wheel
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 ACTIVE := VIRTUAL_ENV="$(CURDIR)/.venv" PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --constraints constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --dist loadfile
 FUZZ := --manifest-path rust/fuzz/Cargo.toml
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # Without cached bytecode, each process that imports torch compiles it again.
@@ -12,8 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # These settings make a current numpy slower, which would flatter the ratios.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: build demo test test-frameworks test-browser test-installs test-platforms test-versions
-.PHONY: test-older-torch bench-gpu fuzz
+.PHONY: build demo test test-slow test-frameworks test-browser test-installs test-platforms
+.PHONY: test-versions test-older-torch bench-gpu fuzz
 .PHONY: test-benches test-rclone test-oldest-rust lint lint-workflows format bench sweep faults soak wheel lock
 
 build: .venv/has-build
@@ -24,10 +25,13 @@ demo: build
 
 test: build .venv/has-test
 	cargo test --locked --package tallyboard-core
-	$(BIN)/pytest --numprocesses auto --dist loadfile
+	$(PYTEST) --without-slow
+
+test-slow: build .venv/has-test
+	$(PYTEST) -m slow
 
 test-frameworks: build .venv/has-test .venv/has-frameworks
-	$(BIN)/pytest -m frameworks
+	$(PYTEST) -m frameworks
 
 # Composer and fastai do not run on the torch of constraints.txt.
 test-older-torch: build target/older-torch/has-trainers

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,7 @@ from tallyboard import SummaryWriter, _native
 
 from support.mounts import NotPermitted, mounted
 from support.offline import DUMMY_KEYS
+from support.shortcuts import spare_the_collector, use_a_quick_checksum
 
 os.environ.update(
     DUMMY_KEYS,
@@ -17,12 +19,37 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     JAX_PLATFORMS="cpu",
     MLFLOW_DISABLE_TELEMETRY="true",
+    # torch's idle threads would spin, on the cores that the other workers need.
+    OMP_WAIT_POLICY="passive",
     RAY_USAGE_STATS_ENABLED="0",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
 # A shell's background job starts with Ctrl-C ignored, and so would the programs that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+use_a_quick_checksum()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-slow", action="store_true", help="leave out the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--without-slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+
+
+def pytest_collection_finish():
+    spare_the_collector()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """torch seeds itself anew in each process, and a test must get the same values each time."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from support.processes import python
 TRAIN = """
     import multiprocessing, os, sys
     assert "numpy" not in sys.modules
+    if "RANK" not in os.environ:
+        sys.modules["torch"] = None  # tensorboardX does without, and starts seconds sooner.
     from tensorboardX import SummaryWriter
 
     def log(name):
@@ -34,10 +36,11 @@ TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-ad
     [
         (["train.py"], 7, ["main", "worker"]),
         (["-m", "train"], 7, ["main", "worker"]),
-        (
+        pytest.param(
             [*TORCHRUN, "--rdzv-endpoint=127.0.0.1:0", "train.py"],
             0,
             ["main0", "main1", "worker0", "worker1"],
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["script", "module", "torchrun"],

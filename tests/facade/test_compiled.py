@@ -125,6 +125,7 @@ def test_a_block_in_a_compiled_function(traced, writer, tmp_path):
     assert [value.simple_value for _, value in read_values(tmp_path)] == [2]
 
 
+@pytest.mark.slow
 def test_dynamo_is_not_imported_for_it_and_may_come_later(tmp_path):
     code = f"""if True:
         import sys, tallyboard

@@ -23,7 +23,10 @@ from support.kernel_cases import CASES
 from support.processes import isolated_with
 from support.samples import assert_same
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton"),
+]
 isolated = isolated_with("torch")
 
 

@@ -27,6 +27,7 @@ def test_a_broadcast_array_of_more_than_2_to_the_32(writer, tmp_path, dtype, bin
     assert (record.num, record.sum, record.sum_squares) == (3 * rows, 7 * rows, 19 * rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "threads"), [("float32", 1), ("uint8", 2)])
 def test_reading_more_than_2_to_the_32_values_into_one_bucket(configure, dtype, threads):
     configure(_native.runtime()[0], threads)
@@ -63,7 +64,6 @@ def test_too_many_bins_are_refused_under_a_memory_cap(tmp_path):
 
 def test_the_most_bins_are_written(writer, tmp_path):
     writer.add_histogram("x", np.array([0.0, 1.0]), bins=MOST_BINS)
-    # Not read back: the checksum of TensorBoard's Python reader would take a minute.
     [path] = tmp_path.iterdir()
     assert 16 * MOST_BINS < path.stat().st_size < 16 * MOST_BINS + 1000
 

@@ -11,13 +11,21 @@ from support.server import tensorboard, wait_for
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 
 
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("demo")
+    printed = subprocess.check_output([sys.executable, DEMO, directory], text=True)
+    assert f"tensorboard --logdir {directory}" in printed
+    return directory
+
+
 @pytest.mark.parametrize("load_fast", [True, False])
-def test_tensorboard_serves_the_demo(tmp_path, load_fast):
-    printed = subprocess.check_output([sys.executable, DEMO, tmp_path], text=True)
-    assert f"tensorboard --logdir {tmp_path}" in printed
-    with tensorboard(tmp_path, load_fast) as board:
+def test_tensorboard_serves_the_demo(directory, load_fast):
+    with tensorboard(directory, load_fast) as board:
         losses = wait_for(lambda: board.scalars("loss"), lambda points: len(points) == 600)
-        histograms = board.histograms("weights/hidden/weight")
+        histograms = wait_for(
+            lambda: board.histograms("weights/hidden/weight"), lambda points: len(points) == 50
+        )
     assert [step for step, _ in losses] == list(range(600))
     assert losses[-1][1] < losses[0][1] / 2
     assert len(histograms) == 50

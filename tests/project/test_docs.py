@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import isolated
+from support.processes import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -19,11 +19,15 @@ EXAMPLES = {
 }
 
 
+def execute(code, directory):
+    os.chdir(directory)
+    exec(code, {"__name__": "__main__"})
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
-@isolated
 def test_example(tmp_path, name):
-    os.chdir(tmp_path)
-    exec(EXAMPLES[name], {"__name__": "__main__"})
+    needs_torch = re.search("import torch|from torch|tensorboardX", EXAMPLES[name])
+    run(execute, EXAMPLES[name], tmp_path, imports=("torch._dynamo",) if needs_torch else ())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

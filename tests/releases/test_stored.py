@@ -162,6 +162,10 @@ def test_a_pickle_from_a_later_release_says_so(tmp_path):
 
 
 def test_an_old_pickle_loads_before_tallyboard_is_imported(release):
-    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))).__name__)"
+    code = """if True:
+        import pickle, sys
+        sys.modules["torch"] = None  # tensorboardX does without, and starts seconds sooner.
+        print(type(pickle.load(open(sys.argv[1], "rb"))).__name__)
+    """
     done = python("-c", code, release / "pickles" / "installed.pickle")
     assert done.stdout == "SummaryWriter\n", done.stderr

@@ -17,6 +17,7 @@ import pytest  # noqa: F401
 import tallyboard
 
 import support.events  # noqa: F401
+from support.shortcuts import spare_the_collector, use_a_quick_checksum
 
 
 def call(path, name, args, kwargs):
@@ -24,6 +25,9 @@ def call(path, name, args, kwargs):
     spec = importlib.util.spec_from_file_location("scenario", path)
     module = sys.modules["scenario"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+    use_a_quick_checksum()
     sys.dont_write_bytecode = True  # A limit on file size would cut it short.
     warnings.simplefilter("error", tallyboard.TallyboardWarning)
     inspect.unwrap(getattr(module, name))(*args, **kwargs)
@@ -31,6 +35,7 @@ def call(path, name, args, kwargs):
 
 def serve():
     """Answers each request with its child's id and then its status. Returns only in a child."""
+    spare_the_collector()
     while sys.stdin.buffer.peek():
         environment, directory, output, errors, request = pickle.load(sys.stdin.buffer)
         if not (child := os.fork()):

@@ -19,9 +19,10 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def wait_for(read, accept=bool, seconds=90):
     """Polls `read` until `accept` takes its result. Returns the last result either way."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.005
     while not accept(result := read()) and time.monotonic() < deadline:
-        time.sleep(0.2)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
     return result
 
 

@@ -23,6 +23,7 @@ def directory(tmp_path_factory):
     return directory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", re.findall(r"@check\ndef (\w+)", SCRIPT.read_text()))
 def test_on_every_rank(directory, name):
     for rank in range(4):
@@ -30,11 +31,13 @@ def test_on_every_rank(directory, name):
         assert outcome == "passed", f"rank {rank}: {outcome}"
 
 
+@pytest.mark.slow
 def test_what_the_writer_made_of_dtensors(directory):
     (_, histogram), (_, scalar) = read_values(directory / "dtensor")
     assert (histogram.histo.num, histogram.histo.sum, scalar.simple_value) == (8, 28, 2.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "hsdp on device"])
 def test_the_monitor_logs_what_it_would_on_one_rank(directory, wrapper):
     def figures(name):

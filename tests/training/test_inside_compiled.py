@@ -123,6 +123,7 @@ def test_the_same_histograms_and_weights_from_as_many_graphs(tmp_path, truth, wa
     assert_true(tmp_path, truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_torch_that_cannot_tap_gradients(tmp_path, truth, way, backend, monkeypatch):
@@ -137,6 +138,7 @@ def test_a_torch_that_cannot_tap_gradients(tmp_path, truth, way, backend, monkey
     assert "activation_gradients/blocks.0.up" not in logged(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)  # With no cache, the C++ compiler takes a minute.
 def test_inductor(tmp_path, truth):
     unwatched = train(whole(network(), "inductor"))

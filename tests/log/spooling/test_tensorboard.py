@@ -14,6 +14,7 @@ from support.stores import BUCKET, Moto, SeaweedFS, download, running
 needs_weed = pytest.mark.skipif(not shutil.which("weed"), reason="SeaweedFS is not on PATH")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Moto, pytest.param(SeaweedFS, marks=needs_weed)])
 def test_every_point_is_served(kind, tmp_path, monkeypatch, eager, spools):
     # Small enough for the run to span several objects.
