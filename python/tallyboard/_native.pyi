@@ -234,23 +234,22 @@ class EventLog:
         """The same for a step and a wall time."""
 
 @final
-class Cursor:
-    """A place in one event file. It holds none of the file's bytes."""
+class Merge:
+    """The state of reading a run's files, by wall time or else one after another."""
 
-    def __new__(cls) -> Cursor: ...
+    def __new__(cls, by_time: bool) -> Merge: ...
+    def extend(self, files: list[tuple[str, int]]) -> None:
+        """Gives each file's name and size. Later calls may have larger sizes and more files."""
+    def run(
+        self, sink: Columns | Overview | Audit | Rewrite
+    ) -> tuple[tuple[int, int, int, int] | None, list[tuple[int, int, int, str]]]:
+        """Gives `sink` records. Returns the fields of the core's `Wanted` and of each `Damage`."""
+    def supply(self, window: bytes, file_size: int) -> None:
+        """Hands over the wanted bytes."""
     @property
-    def offset(self) -> int:
-        """Where the next window must start."""
-    @property
-    def wanted(self) -> int:
-        """The least size of the next window. Zero at the end of the file."""
-    @property
-    def torn_tail(self) -> int:
-        """The size of the unfinished record at the end."""
-    def feed(
-        self, window: bytes, file_size: int, sink: Columns | Overview | Audit | Rewrite
-    ) -> list[tuple[int, int, str]]:
-        """Gives `sink` the records. Returns the offset, size and cause of what was skipped."""
+    def has_records(self) -> bool: ...
+    def torn_tails(self) -> list[int]:
+        """For each file, the size of the unfinished record at its end."""
 
 @final
 class Numbers:
@@ -264,38 +263,49 @@ class Columns:
     """Collects the points of the plugin `kind`, run after run."""
 
     def __new__(cls, kind: str, wanted: Callable[[str], bool], superseded: bool) -> Columns: ...
-    def end_run(self) -> tuple[int, list[tuple[str, int, str]]]:
-        """How many rows the run has, and the tag, count and fault of unreadable values."""
-    def take_rows(self) -> tuple[list[str], Any, Any, Any, Any, list[Any], int]:
+    def end_run(self) -> tuple[int, list[tuple[str, int, int, str]]]:
+        """How many rows the run has, and what was left out.
+
+        That is, for each tag: its name, how many values are superseded and unusable, and why.
+        """
+    def take_rows(self) -> tuple[list[str], Any, Any, Any, Any, list[Any]]:
         """The fields of the core's `Rows`, with `Numbers` for the four columns."""
 
 @final
 class Overview:
     def __new__(cls) -> Overview: ...
+    def end_pass(self) -> bool:
+        """Whether the run must be read again."""
+    def left_out(self) -> list[tuple[str, int, int, str]]: ...
     def lines(self) -> list[tuple[str, str, int, int, float | None, int, list[float]]]:
         """Tag, kind, count, last step, last value, bytes and a coarse curve."""
 
 @final
 class Audit:
     def __new__(cls) -> Audit: ...
-    def end_file(self) -> dict[str, Any]:
+    def end_pass(self) -> bool: ...
+    def left_out(self) -> list[tuple[str, int, int, str]]: ...
+    def files(self) -> list[tuple[int, bool, int, int]]:
         """The fields of the core's `FileFacts`."""
+    def spans(self) -> list[tuple[int, float, float]]:
+        """For each writer: the number of its file, and when it began and ended."""
     def problems(self) -> list[tuple[str, str, int]]:
         """The name of a `Problem` of the core, a tag, and how many values have it."""
-    def unreadable(self) -> list[tuple[str, int, str]]: ...
-    def experiment_columns(self) -> set[str] | None: ...
+    def would_lose_most(self) -> bool: ...
+    def experiment_columns(self) -> list[str] | None: ...
 
 @final
 class Rewrite:
-    """Takes a run's files twice. `edit` gives a tag's new name and stride, or None to drop it."""
+    """Takes a run in passes. `edit` gives a tag's new name and stride, or None to drop it."""
 
     def __new__(
         cls, edit: Callable[[str], tuple[str, int] | None], superseded: bool
     ) -> Rewrite: ...
-    def start_copying(self) -> None: ...
-    def take_output(self) -> bytes: ...
-    def outcome(self) -> tuple[int, int, int, list[tuple[str, int, str]]]:
-        """How many values were kept, dropped and superseded, and the unreadable ones."""
+    def end_pass(self) -> bool: ...
+    def take_output(self) -> Any:
+        """The next bytes of the copy, as `Numbers`."""
+    def outcome(self) -> tuple[int, int, int, list[tuple[str, int, int, str]]]:
+        """How many values were kept, dropped and thinned out, and what else was left out."""
 
 def know_tensors(types: Sequence[type], table: object, flags_of: Callable[..., object]) -> None:
     """Lets the `plain_*` methods read tensors, through DLPack's table of functions."""

@@ -1,6 +1,5 @@
 """Reads the event files of any writer back, as columns for pandas, polars or pyarrow."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,11 @@ from numpy.typing import NDArray
 
 from tallyboard import _native
 from tallyboard._histogram.value import wrap
-from tallyboard._reading.feeding import Listener, selected_runs
 from tallyboard._reading.files import Location
+from tallyboard._reading.hparams import read_hparams
+from tallyboard._reading.listener import Listener
 from tallyboard._reading.names import Patterns, Selection
+from tallyboard._reading.sifting import selected_runs
 from tallyboard._reading.table import Table, objects, read_table
 
 __all__ = ["histograms", "hparams", "images", "scalars", "texts"]
@@ -19,14 +20,13 @@ __all__ = ["histograms", "hparams", "images", "scalars", "texts"]
 def scalars(
     path: Location, *, tags: Patterns = None, runs: Patterns = None, superseded: bool = False
 ) -> dict[str, NDArray[Any]]:
-    """Every scalar, as the numpy columns `run`, `tag`, `step`, `wall_time` and `value`.
+    """The scalars, as the numpy columns `run`, `tag`, `step`, `wall_time` and `value`.
 
     `path` is an event file, a tree of runs or a URL. `tags` and `runs` are each a glob pattern or
     a list of them. Rows come run by run, in the order in which they were logged.
 
-    A purge marker, or a step below its tag's previous one, supersedes the earlier points from that
-    step on. They are left out unless `superseded` is true. Damage is skipped with a
-    `TallyboardWarning`.
+    Points that a restart superseded are left out unless `superseded` is true. Those, and any
+    damage that is skipped, are counted in a `TallyboardWarning`.
     """
     table = _read("scalars", path, tags, runs, superseded)
     return table.columns(table.numbers)
@@ -65,31 +65,25 @@ def images(
 
 
 def hparams(
-    path: Location, *, tags: Patterns = None, runs: Patterns = None, superseded: bool = False
+    path: Location,
+    *,
+    tags: Patterns = None,
+    runs: Patterns = None,
+    superseded: bool = False,
+    inherit: bool = False,
 ) -> dict[str, NDArray[Any]]:
     """Like `scalars`, with a row for each hyperparameter. Its name is in `tag`.
 
     Each value is a float, a str or a bool. A run's later value for a name supersedes the earlier.
+
+    With `inherit`, a run also gets the hyperparameters of the runs above it, so that the rows join
+    those of `scalars` on `run`. A Monitor logs them in `x`, and its curves in `x/train`.
     """
-    wanted = Selection(tags, "tags")
-    sessions = _read("hparams", path, None, runs, superseded)
-    run_of = np.arange(len(sessions.runs)).repeat(sessions.rows_in_run)
-    latest = {
-        (row if superseded else run_of[row], name): (row, name, value)
-        for row, session in enumerate(sessions.points)
-        for name, value in session.items()
-        if wanted(name)
-    }
-    rows = [row for row, _, _ in latest.values()]
-    table = replace(
-        sessions,
-        rows_in_run=np.bincount(run_of[rows], minlength=len(sessions.runs)).tolist(),
-        names=[name for _, name, _ in latest.values()],
-        tags=np.arange(len(rows), dtype=np.uint32),
-        steps=sessions.steps[rows],
-        times=sessions.times[rows],
+    wanted_runs, wanted = Selection(runs, "runs"), Selection(tags, "tags")
+    table = read_hparams(
+        path, wanted_runs, wanted, Listener(), superseded=superseded, inherit=inherit
     )
-    return table.columns(objects([value for _, _, value in latest.values()]))
+    return table.columns(objects(table.points))
 
 
 def _read(kind: str, path: Location, tags: Patterns, runs: Patterns, superseded: bool) -> Table:

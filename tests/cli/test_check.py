@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tallyboard import SummaryWriter
-from tallyboard._cli.check_advice import ADVICE
+from tallyboard._cli.check_advice import ADVICE, REWRITE
 
 from support.commands import tallyboard
 from support.records import NAME, event, framed, marker, scalar, write_run
@@ -27,6 +27,7 @@ CASES = [
     ([*X, marker(2), X[4]], "LoneMarker", True),
     ([event("x", tensor=FLOAT), DECLARED], "Hidden", True),
     ([event("x"), X[4]], "Hidden", True),
+    ([scalar("x", 4, time=2), X[0]], "StepsInterleave", False),
     ([X[0], X[0]], "StepRepeats", False),
     ([X[0], event("x", 1, histo={})], "MixedKinds", False),
     ([event("x", plugin="scalars", tensor=DOUBLE)], "WideScalar", False),
@@ -84,6 +85,40 @@ def test_problems_of_files(tmp_path):
         assert problems(run) == [run.name]
     tallyboard("rewrite", tmp_path / "logs", tmp_path / "copy")
     assert problems(tmp_path / "copy") == []
+
+
+@pytest.mark.parametrize("again", [[X[0]], X * 2], ids=["a point with no step", "epochs"])
+def test_no_rewrite_is_advised_that_would_lose_most_of_a_curve(tmp_path, again):
+    write_run(tmp_path / "a", *X, *again)
+    assert problems(tmp_path) == ["StepsStartAgain"]
+    write_run(tmp_path / "b", *X, X[2], b"\xff", X[4])
+    write_run(tmp_path / "c", *X, marker(3), header=None)
+    text = re.sub(r"\s+", " ", tallyboard("check", tmp_path).out)
+    assert set(re.findall(r"`tallyboard rewrite[^`]*`", text)) == {f"`{REWRITE} --superseded`"}
+    assert f"{max(len(again), 5)} of 'x' in run 'a'" in text
+
+
+def test_a_stray_copy_is_named(tmp_path):
+    write_run(tmp_path, *X)
+    write_run(tmp_path, *X[:2], name=f"{NAME}.bak")
+    assert problems(tmp_path) == ["Copy"]
+    assert f"{NAME}.bak is in {NAME}\n" in tallyboard("check", tmp_path).out
+
+
+def test_the_pieces_of_one_log_do_not_overlap(tmp_path):
+    for n in range(3):
+        write_run(tmp_path, scalar("x", n, time=100 * n + 5), name=f"{NAME}.7.0a1b2c3d.{n:06}.0")
+    assert problems(tmp_path) == []
+
+
+def test_tensorboard_shows_all_of_two_workers_after_a_rewrite(tmp_path):
+    for worker in range(2):
+        points = (scalar("x", step, time=10 + step) for step in range(worker, 20, 2))
+        write_run(tmp_path / "logs", *points, name=f"{NAME}.{worker}")
+    assert problems(tmp_path / "logs") == ["Overlapping"]
+    tallyboard("rewrite", tmp_path / "logs", tmp_path / "copy")
+    with tensorboard(tmp_path / "copy", load_fast=True) as board:
+        assert [step for step, _ in wait_for(lambda: board.scalars("x"))] == list(range(20))
 
 
 def test_runs_with_different_hyperparameters(tmp_path):

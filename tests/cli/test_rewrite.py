@@ -3,7 +3,9 @@
 import shutil
 import signal
 import zipfile
+from functools import partial
 from pathlib import Path
+from signal import SIGHUP
 
 import pytest
 from tensorboard.compat.proto.event_pb2 import Event
@@ -14,7 +16,7 @@ from tallyboard._reading import files
 
 from support.commands import tallyboard
 from support.events import event_files, read_events, read_scalars, read_values
-from support.records import HEADER, NAME, event, framed, marker, rows, scalar, write_run
+from support.records import HEADER, NAME, event, framed, header, marker, rows, scalar, write_run
 
 SAMPLES = Path(__file__).parents[1] / "reader" / "samples"
 UNKNOWN_FIELD = b"\xf8\x07\x01"
@@ -71,6 +73,39 @@ def test_thinning_counts_the_points_that_survive_and_keeps_the_last(tmp_path, co
     assert [step for step, _ in read_scalars(copied, "y")] == list(range(11))
 
 
+@pytest.mark.parametrize("in_a_later_file", [False, True])
+def test_thinning_keeps_the_last_point_that_a_purge_spares(tmp_path, copy, in_a_later_file):
+    purge = [marker(7, 2), scalar("y", 7, time=2)]
+    write_run(
+        tmp_path / "logs", *(scalar("x", n) for n in range(10)), *purge * (not in_a_later_file)
+    )
+    if in_a_later_file:
+        write_run(tmp_path / "logs", *purge, name=f"{NAME}.2", header=header(2))
+    assert [step for step, _ in read_scalars(copy("--thin", "x", "4"), "x")] == [0, 4, 6]
+
+
+def test_a_tag_may_get_the_name_of_one_that_goes_on_where_it_stopped(tmp_path, copy):
+    write_run(tmp_path / "logs", *(scalar("old" if n < 5 else "new", n) for n in range(9)))
+    found = reader.scalars(copy("--rename", "old", "new"))
+    assert rows(found, "tag", "step") == [("new", n) for n in range(9)]
+
+
+@pytest.mark.parametrize("options", [[], ["--superseded"]])
+@pytest.mark.parametrize("renames", [["a", "b"], ["b", "a"], ["a", "c", "--rename", "b", "c"]])
+@pytest.mark.parametrize(
+    ("other", "reason"), [(scalar("b", 3), "step 3"), (event("b", 20, histo={}), "kinds")]
+)
+def test_tags_that_would_hide_each_other_get_no_common_name(
+    tmp_path, other, reason, renames, options
+):
+    write_run(tmp_path / "logs", *(scalar("a", step) for step in range(10)), other)
+    done = tallyboard(
+        "rewrite", tmp_path / "logs", tmp_path / "copy", "--rename", *renames, *options
+    )
+    assert (done.status, "'a' and 'b'" in done.err, reason in done.err) == (1, True, True)
+    assert not (tmp_path / "copy").exists()
+
+
 def test_metadata_moves_to_the_first_value_that_is_kept(tmp_path, copy):
     one = {"dtype": "DT_FLOAT", "float_val": [1]}
     later = [event("x", step, tensor=one) for step in (1, 2)]
@@ -80,13 +115,16 @@ def test_metadata_moves_to_the_first_value_that_is_kept(tmp_path, copy):
     assert (plugins, rows(reader.scalars(copied), "step")) == (["scalars", ""], [1, 2])
 
 
-def test_resumed_runs_are_merged_in_the_order_given(tmp_path):
+def test_runs_with_the_same_names_and_times_are_joined_in_the_order_given(tmp_path):
     write_run(tmp_path / "z" / "train", *(scalar("x", step, 1) for step in range(5)))
     write_run(tmp_path / "a" / "train", *(scalar("x", step, 2) for step in range(3, 6)))
     write_run(tmp_path / "a" / "test", scalar("x", 9), marker(9))
     done = tallyboard("rewrite", tmp_path / "z", tmp_path / "a", tmp_path / "copy", "--drop=typo")
     assert done.out.endswith("values: 6 kept, 0 dropped, 3 superseded\n")
-    assert done.err == "tallyboard rewrite: warning: no tag matches 'typo'\n"
+    unmatched, superseded = done.err.splitlines()
+    assert unmatched == "tallyboard rewrite: warning: no tag matches 'typo'"
+    assert "3 points" in superseded
+    assert superseded.endswith("--superseded keeps them")
     merged = tmp_path / "copy" / "train"
     assert read_scalars(merged, "x") == [*enumerate([1] * 3 + [2] * 3)]
     assert sum(each.HasField("file_version") for each in read_events(merged)) == 1
@@ -130,12 +168,14 @@ def test_names_in_a_source_never_lead_outside_the_destination(tmp_path):
     assert list(tmp_path.iterdir()) == [archive]
 
 
-@pytest.mark.parametrize("status", [130, 1])
-def test_an_interrupted_copy_leaves_nothing(tmp_path, monkeypatch, status):
+@pytest.mark.parametrize("status", [130, 143, 129, 1])
+def test_an_interrupted_copy_leaves_nothing(tmp_path, monkeypatch, request, status):
     write_run(tmp_path / "logs" / "a", scalar("x", 0))
     last = write_run(tmp_path / "logs" / "b", scalar("x", 0))
     monkeypatch.setattr(files.EventFile, "window", 20)
-    after_a_run = last.unlink if status == 1 else lambda: signal.raise_signal(signal.SIGINT)
-    monkeypatch.setattr(rewrite, "report_values", lambda *_: after_a_run())
+    after_a_run = last.unlink if status == 1 else lambda: signal.raise_signal(status - 128)
+    monkeypatch.setattr(rewrite.Superseded, "add_run", lambda *_: after_a_run())
+    # Under `nohup`, the tests inherit an ignored SIGHUP.
+    request.addfinalizer(partial(signal.signal, SIGHUP, signal.signal(SIGHUP, signal.SIG_DFL)))
     assert tallyboard("rewrite", tmp_path / "logs", tmp_path / "copy").status == status
     assert not (tmp_path / "copy").exists()

@@ -112,8 +112,35 @@ def test_a_runs_last_hyperparameter_wins(writer, tmp_path):
     writer.add_hparams({"lr": 3}, {}, run_name="a")
     writer.add_hparams({"lr": 4}, {}, run_name="b")
     expected = [("a", "depth", 2), ("a", "lr", 3), ("b", "lr", 4)]
-    assert rows(reader.hparams(tmp_path), "run", "tag", "value") == expected
+    with pytest.warns(tallyboard.TallyboardWarning, match="1 of 'lr' in run 'a'.*superseded=True"):
+        assert rows(reader.hparams(tmp_path), "run", "tag", "value") == expected
     assert rows(reader.hparams(tmp_path, tags="l*", superseded=True), "value") == [1, 3, 4]
+
+
+def test_a_hyperparameter_that_is_logged_again_is_not_lost(writer, tmp_path):
+    for _ in range(2):
+        writer.add_hparams({"lr": 1, "floor": math.nan}, {}, run_name="a")
+    assert rows(reader.hparams(tmp_path), "tag") == ["floor", "lr"]
+
+
+def test_inherited_hyperparameters_join_the_scalars_of_a_monitors_sweep(tmp_path):
+    for name, rate in [("x", 0.5), ("y", 0.25)]:
+        with tallyboard.SummaryWriter(tmp_path) as writer:
+            writer.add_hparams({"lr": rate, "split": "all"}, {}, run_name=name)
+            writer.add_hparams({"split": "held out"}, {}, run_name=f"{name}/val")
+        for phase in ("train", "val"):
+            with tallyboard.SummaryWriter(tmp_path / name / phase) as writer:
+                writer.add_scalar("loss", 2 * rate, 1)
+    points = pd.DataFrame(reader.scalars(tmp_path))
+    settings = pd.DataFrame(reader.hparams(tmp_path, runs="*/*", inherit=True))
+    joined = points.join(settings.pivot(index="run", columns="tag", values="value"), on="run")
+    assert joined[["run", "value", "lr", "split"]].to_numpy().tolist() == [
+        ["x/train", 1.0, 0.5, "all"],
+        ["x/val", 1.0, 0.5, "held out"],
+        ["y/train", 0.5, 0.25, "all"],
+        ["y/val", 0.5, 0.25, "held out"],
+    ]
+    assert set(settings.run) == set(points.run)
 
 
 def test_patterns(tmp_path):

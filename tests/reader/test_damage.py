@@ -14,7 +14,16 @@ from tallyboard._reading.files import EventFile
 
 from support.commands import tallyboard
 from support.events import event_files, read_file
-from support.records import NAME, event, framed, length_field, rows, scalar, write_run
+from support.records import (
+    NAME,
+    event,
+    framed,
+    length_field,
+    rows,
+    scalar,
+    with_warnings,
+    write_run,
+)
 
 
 @pytest.fixture(autouse=True, params=[13, EventFile.window], ids=["tiny windows", "usual windows"])
@@ -99,9 +108,8 @@ def test_changed_events_with_valid_checksums_never_raise(tmp_path, log):
         changed[rng.randrange(len(changed))] = rng.choice([0, 0x7F, 0xFF, rng.randrange(256)])
         events.append(bytes(changed))
     write_run(logs := tmp_path / "logs", *events)
-    for name in reader.__all__:
-        with pytest.warns(TallyboardWarning, match="skipped"):
-            getattr(reader, name)(logs)
+    for name in ["scalars", "histograms", "texts", "images", "hparams"]:
+        assert "skipped" in with_warnings(getattr(reader, name), logs)[1][0]
     assert [tallyboard(command, logs).status for command in ("ls", "check")] == [0, 1]
     assert tallyboard("rewrite", logs, tmp_path / "copy").status == 0
     assert tallyboard("check", tmp_path / "copy").status == 0

@@ -49,7 +49,8 @@ def test_what_tensorflow_was_given():
     assert math.isnan(spread.mean)
     assert rows(reader.texts(SAMPLES / "tf2"), "value") == ["héllo", *"abcd"]
     assert rows(reader.hparams(SAMPLES / "tf2"), "value") == [0.5, "adam", True]
-    assert rows(reader.scalars(SAMPLES / "tf1"), "step") == [0, 1]
+    with pytest.warns(TallyboardWarning, match="1 point that a restart superseded"):
+        assert rows(reader.scalars(SAMPLES / "tf1"), "step") == [0, 1]
 
 
 def test_tensorboards_own_writer(tmp_path):
@@ -155,6 +156,16 @@ def test_the_last_value_fills_a_shape(tmp_path):
     filled = tensor("DT_STRING", [3], string_val=[b"a", b"\xff"])
     write_run(tmp_path, event("t", plugin="text", tensor=filled))
     assert rows(reader.texts(tmp_path), "value") == ["a", "\ufffd", "\ufffd"]
+
+
+@pytest.mark.parametrize("data", [[], [b"a"], [bytes(1000)]])
+@pytest.mark.parametrize("size", [60, 2000])
+def test_a_shape_cannot_multiply_a_small_record(tmp_path, size, data):
+    hollow = tensor("DT_STRING", [size], string_val=data)
+    write_run(tmp_path, *[event("t", plugin="text", tensor=hollow)] * 3)
+    with pytest.warns(TallyboardWarning, match="'t': skipped 3 values.*shape"):
+        assert rows(reader.texts(tmp_path), "value") == []
+    assert tallyboard("check", tmp_path).status == 1
 
 
 def test_nested_hyperparameters(tmp_path):

@@ -1,6 +1,7 @@
 """Files, trees, links and URLs, and files that change while they are read."""
 
 import builtins
+import itertools
 import os
 import signal
 import threading
@@ -47,6 +48,19 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     for link, target in links.items():
         (tmp_path / "logs" / link).symlink_to(target)
     assert runs_of(tmp_path / "logs") == ["a", "b"]
+
+
+def test_each_directory_is_one_run_under_its_real_name(tmp_path):
+    names = [f"run{number}" for number in range(7)]
+    for name in names:
+        write_run(tmp_path / "logs" / name / "train", scalar("x", 0))
+    for name, other in itertools.permutations(names, 2):
+        (tmp_path / "logs" / name / other).symlink_to(f"../{other}")
+    write_run(tmp_path / "outside", scalar("x", 0))
+    for link, target in {"latest": "run6", "best": "../outside", "outside": "../outside"}.items():
+        (tmp_path / "logs" / link).symlink_to(target)
+    assert runs_of(tmp_path / "logs") == ["outside", *(f"{name}/train" for name in names)]
+    assert rows(reader.scalars(tmp_path / "logs", runs="latest/t*"), "run") == ["run6/train"]
 
 
 def test_what_cannot_be_opened_is_left_out_with_a_warning(tmp_path, monkeypatch):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tallyboard._reading.feeding import Listener
+from tallyboard import TallyboardWarning
 from tallyboard._reading.files import find_runs
+from tallyboard._reading.listener import Listener
 from tallyboard._reading.table import read_table
 
 from support.commands import tallyboard
@@ -36,8 +37,15 @@ def test_each_record_of_a_step_comes_back_as_bytes(logs):
 
 def test_a_restart_supersedes_them(tmp_path):
     write_run(tmp_path, *(record(*each) for each in STORED), marker(15), record(15, b"again"))
-    assert stored(tmp_path) == [*STORED[:30], (15, b"again")]
+    with pytest.warns(TallyboardWarning, match="10 points"):
+        assert stored(tmp_path) == [*STORED[:30], (15, b"again")]
     assert stored(tmp_path, superseded=True) == [*STORED, (15, b"again")]
+
+
+def test_a_late_record_supersedes_none_of_its_own_step(tmp_path):
+    write_run(tmp_path, record(5, b"first"), record(6, b"stale"), record(5, b"second"))
+    with pytest.warns(TallyboardWarning, match="1 point"):
+        assert stored(tmp_path) == [(5, b"first"), (5, b"second")]
 
 
 def test_check_has_no_complaint_and_ls_lists_them(logs):
@@ -54,6 +62,7 @@ def test_check_has_no_complaint_and_ls_lists_them(logs):
         (["--thin", "*", "7"], STORED),
         (["--rename", "*", "old/*"], STORED),
         (["--drop=_tallyboard/*"], []),
+        (["--thin", TAG, "10"], [each for each in STORED if each[0] in (0, 10, 19)]),
     ],
 )
 def test_rewrite_keeps_them_unless_a_pattern_names_them(logs, tmp_path, options, expected):

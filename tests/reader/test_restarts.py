@@ -1,4 +1,4 @@
-"""The rule for superseded points, beside its definition and beside TensorBoard's readers."""
+"""The rule for one writer's points, beside its definition and beside TensorBoard's readers."""
 
 import random
 
@@ -11,6 +11,7 @@ from support.commands import tallyboard
 from support.records import marker, rows, scalar, write_run
 from support.server import tensorboard, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:left out .* that a restart superseded")
 TAGS = "abc"
 
 
@@ -48,8 +49,10 @@ def by_definition(events):
 def test_the_reader_and_rewrite_follow_the_stated_rule(tmp_path):
     histories = {f"{seed:03}": history(seed, True, True, repeats=True) for seed in range(100)}
     for run, events in histories.items():
-        write_run(tmp_path / "logs" / run, *events[:7])
-        write_run(tmp_path / "logs" / run, *events[7:], name="events.out.tfevents.2")
+        # An object store has one writer's log in pieces.
+        for number, piece in enumerate([events[:7], events[7:]]):
+            name = f"events.out.tfevents.0000000001.host.7.0a1b2c3d.{number:06}.0"
+            write_run(tmp_path / "logs" / run, *piece, name=name)
     expected = [(run, *point) for run, all in histories.items() for point in by_definition(all)]
     names = "run", "tag", "step", "value"
     assert rows(reader.scalars(tmp_path / "logs"), *names) == expected

@@ -1,6 +1,7 @@
 """Builds event files record by record, and decodes them with protobuf and TensorBoard's code."""
 
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.util.tensor_util import make_ndarray
 
-from tallyboard import Histogram, reader
+from tallyboard import Histogram, TallyboardWarning, reader
 
 from support.events import read_events
 
@@ -43,8 +44,12 @@ def scalar(tag, step, value=None, time=1.0):
     return event(tag, step, time, simple_value=step if value is None else value)
 
 
-def marker(step):
-    return Event(wall_time=1, step=step, session_log={"status": "START"})
+def header(time):
+    return Event(wall_time=time, file_version="brain.Event:2")
+
+
+def marker(step, time=1.0):
+    return Event(wall_time=time, step=step, session_log={"status": "START"})
 
 
 def write_run(directory, *events, name=NAME, header=HEADER):
@@ -58,6 +63,13 @@ def rows(columns, *names):
     """The given columns as a list of tuples, or a single one as a list."""
     lists = [columns[name].tolist() for name in names]
     return lists[0] if len(names) == 1 else list(zip(*lists, strict=True))
+
+
+def with_warnings(read, *arguments, **options):
+    """The result of a reader's function, and the text of each warning that it gave."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TallyboardWarning)
+        return read(*arguments, **options), [str(each.message) for each in caught]
 
 
 def assert_agrees_with_protobuf(directory):

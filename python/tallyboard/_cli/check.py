@@ -4,27 +4,17 @@ import argparse
 import shutil
 import textwrap
 from collections import defaultdict
-from typing import Any
 
 from tallyboard import _native
-from tallyboard._cli.check_advice import ADVICE
-from tallyboard._cli.console import (
-    LOCATION,
-    Console,
-    counted,
-    declare_selection,
-    in_bytes,
-    require_runs,
-)
-from tallyboard._reading.feeding import Listener, describe, feed, report_values, size_of
-from tallyboard._reading.files import EventFile, Run
+from tallyboard._cli.check_advice import ADVICE, KEEPING_SUPERSEDED, REWRITE
+from tallyboard._cli.console import LOCATION, Console, declare_selection, in_bytes, require_runs
+from tallyboard._reading.feeding import size_of, survey
+from tallyboard._reading.files import Run
+from tallyboard._reading.listener import Listener, Superseded, counted, describe, some
 
 HELP = "find damage, and whatever makes TensorBoard drop data"
 DESCRIPTION = f"{HELP}. The exit status is 1 if there is an error, which means unreadable data."
 _MOST_PLACES = 10
-_MOST_TAGS = 3
-# Two processes that start together are not told apart by their clocks.
-_OVERLAP_SECONDS = 1.0
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -42,10 +32,11 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
     for run in runs:
         if (columns := _check_run(run, findings)) is not None:
             experiments[run.name] = columns
-    all_columns = set().union(*experiments.values())
+    all_columns = sorted(set().union(*experiments.values()))
     for name, columns in experiments.items():
-        if missing := sorted(all_columns - columns):
-            findings.add("Experiments", f"run {name!r} lacks {_some([repr(m) for m in missing])}")
+        if lacking := len(all_columns) - len(columns):
+            missing = (repr(column) for column in all_columns if column not in columns)
+            findings.add("Experiments", f"run {name!r} lacks {some(missing, lacking)}")
     console.show(findings.lines())
     totals = {level: findings.count(level) for level in ("error", "warning", "note")}
     totals["error"] += console.has_failed
@@ -59,6 +50,9 @@ class _Findings(Listener):
     """The first few places of each problem, and how many there are."""
 
     def __init__(self, console: Console) -> None:
+        self.left_out = Superseded()
+        # Whether a plain `rewrite` would lose most of some tag's points.
+        self.is_rewrite_lossy = False
         self._console = console
         self._places: dict[str, list[str]] = defaultdict(list)
         self._counts: dict[str, int] = defaultdict(int)
@@ -87,44 +81,59 @@ class _Findings(Listener):
                 more = self._counts[problem] - len(places)
                 lines += textwrap.wrap(f"{advice.level}: {advice.effect}", width)
                 lines += [f"  {place}" for place in places] + [f"  and {more:,} more"] * (more > 0)
-                remedy = f"Remedy: {advice.remedy}"
+                remedy = f"Remedy: {self._remedy(problem)}"
                 lines += [*textwrap.wrap(remedy, width, break_on_hyphens=False), ""]
+        if self.left_out:
+            text = f"The reader leaves out {self.left_out}; `export --superseded` keeps them."
+            lines += [*textwrap.wrap(text, width, break_on_hyphens=False), ""]
         return lines
+
+    def _remedy(self, problem: str) -> str:
+        if not self.is_rewrite_lossy:
+            return ADVICE[problem].remedy
+        remedy = KEEPING_SUPERSEDED.get(problem, ADVICE[problem].remedy)
+        return remedy.replace(REWRITE, f"{REWRITE} --superseded")
 
 
 def _check_run(run: Run, findings: _Findings) -> set[str] | None:
     """Adds the run's findings, and returns the columns of its experiment record."""
-    audit = _native.Audit()
-    earlier, logged_until = None, 0.0
-    for file in run.files:
-        feed(file, audit, findings, cursor := _native.Cursor())
-        _check_file(file, facts := audit.end_file(), cursor.torn_tail, findings)
-        if facts["last_summary"] is None:
-            continue
-        if earlier and earlier.name > file.name:
-            findings.add("Misordered", f"{file.shown} is read before {earlier.name}")
-        elif earlier and facts["started"] + _OVERLAP_SECONDS < logged_until:
-            findings.add("Overlapping", f"{earlier.shown} grew after {file.name} began")
-        earlier, logged_until = file, facts["last_summary"]
-    report_values(run, audit.unreadable(), findings)
+    feed = survey(run, audit := _native.Audit(), findings)
+    _check_files(run, audit, feed.merge.torn_tails(), findings)
+    _check_order(run, audit, findings)
+    findings.left_out.add_run(run.name, audit.left_out(), findings)
+    findings.is_rewrite_lossy |= audit.would_lose_most()
     tags = defaultdict(list)
     for problem, tag, count in audit.problems():
         tags[problem].append(repr(tag) if count == 1 else f"{tag!r} ({count:,} values)")
     for problem, described in tags.items():
-        findings.add(problem, f"run {run.name!r}: {_some(described)}")
-    return audit.experiment_columns()
+        findings.add(problem, f"run {run.name!r}: {some(described, len(described))}")
+    columns = audit.experiment_columns()
+    return None if columns is None else set(columns)
 
 
-def _check_file(file: EventFile, facts: dict[str, Any], torn: int, findings: _Findings) -> None:
-    if torn:
-        findings.add("TornTail", f"{file.shown}: {torn} bytes at offset {file.size - torn}")
-    if facts["records"] and not facts["has_version"]:
-        findings.add("NoVersion", file.shown)
-    for problem, count in ("NanTime", facts["nan_times"]), ("InfTime", facts["infinite_times"]):
-        if count:
-            findings.add(problem, f"{file.shown}: {counted(count, 'event')}")
+def _check_files(run: Run, audit: _native.Audit, tails: list[int], findings: _Findings) -> None:
+    for copy, original in run.copies:
+        findings.add("Copy", f"all of {copy.shown} is in {original.name}")
+    for file, torn in zip(run.files, tails, strict=True):
+        if torn:
+            findings.add("TornTail", f"{file.shown}: {torn} bytes at offset {file.size - torn}")
+    for file, (records, has_version, nan, infinite) in zip(run.files, audit.files(), strict=False):
+        if records and not has_version:
+            findings.add("NoVersion", file.shown)
+        for problem, count in ("NanTime", nan), ("InfTime", infinite):
+            if count:
+                findings.add(problem, f"{file.shown}: {counted(count, 'event')}")
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_TAGS
-    return ", ".join(names[:_MOST_TAGS]) + f" and {more:,} more" * (more > 0)
+def _check_order(run: Run, audit: _native.Audit, findings: _Findings) -> None:
+    """TensorBoard reads the files one after another, by their whole names."""
+    earlier, logged_until = None, 0.0
+    for number, start, end in sorted(audit.spans(), key=lambda span: (span[1], span[0])):
+        file = run.files[number]
+        if earlier and earlier is not file:
+            if start < logged_until:
+                findings.add("Overlapping", f"{earlier.shown} grew after {file.name} began")
+            elif earlier.name > file.name:
+                findings.add("Misordered", f"{file.shown} is read before {earlier.name}")
+        if earlier is None or end >= logged_until:
+            earlier, logged_until = file, end

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
-from tallyboard._log.urls import without_password
-from tallyboard._reading.feeding import Listener
-from tallyboard._reading.files import Run, find_runs
+from tallyboard._reading.files import Run
+from tallyboard._reading.listener import Listener, counted, some
 from tallyboard._reading.names import Selection, printable
+from tallyboard._reading.sifting import selected_runs
 
 LOCATION = "a tree of runs, an event file or a URL"
 # Seconds between reports of progress. A terminal's line is overwritten, and a log's is not.
@@ -22,6 +22,7 @@ class Console(Listener):
     def __init__(self, program: str) -> None:
         self.has_failed = False
         self._program = program
+        self._warned: set[str] = set()
         self._overwrites = sys.stderr.isatty()
         self._pause = _ON_A_TERMINAL if self._overwrites else _IN_A_LOG
         self._due = time.monotonic() + self._pause
@@ -50,13 +51,25 @@ class Console(Listener):
                 self.tell(text)
 
     def skipped(self, message: str) -> None:
-        """Warns."""
-        self.tell(f"warning: {message}")
+        """Warns, unless a second reading of a file has found the same again."""
+        if message not in self._warned:
+            self._warned.add(message)
+            self.tell(f"warning: {message}")
 
     def failed(self, error: OSError) -> None:
         """Warns, and makes the command fail when it has done the rest."""
         self.has_failed = True
         super().failed(error)
+
+    def superseded(self, points: str) -> None:
+        """Warns."""
+        self.tell(f"warning: left out {points}; --superseded keeps them")
+
+    def mention_copies(self, runs: list[Run]) -> None:
+        """Says which files were not read because others have all of their records."""
+        if copies := [copy.shown for run in runs for copy, _ in run.copies]:
+            files, names = counted(len(copies), "file"), some(copies, len(copies))
+            self.tell(f"passed over {files} whose records are all in another file: {names}")
 
     def tell(self, message: str) -> None:
         """Writes a line to stderr."""
@@ -88,21 +101,14 @@ def declare_selection(parser: argparse.ArgumentParser, *options: str) -> None:
 
 
 def require_runs(locations: list[str], patterns: list[str] | None, console: Console) -> list[Run]:
-    """The selected runs of all locations. It is an error if there is none."""
+    """The selected runs of all locations. A location with no valid record is an error."""
     runs, wanted = [], Selection(patterns, "runs")
     for location in locations:
-        if not (found := find_runs(location, console.failed)):
-            raise FileNotFoundError(f"there is no event file in {without_password(location)}")
-        runs += [run for run in found if wanted(run.name)]
+        runs += selected_runs(location, wanted, console, may_be_empty=False)
     if not runs:
         raise ValueError(f"no run matches {' or '.join(map(repr, wanted.unmatched))}")
     console.warn_of_unmatched(wanted, "run")
     return runs
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 run" or "2,000 runs"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def in_bytes(size: float) -> str:

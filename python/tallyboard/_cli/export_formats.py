@@ -3,14 +3,16 @@
 import functools
 import itertools
 import json
+import math
 import re
-from collections.abc import Callable
-from typing import BinaryIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tallyboard._cli.export_shapes import Batches, Column
-from tallyboard._reading.names import printable
+from tallyboard._cli.export_shapes import Batch, Column, Sheet
+from tallyboard._reading.names import escaped
+from tallyboard._reading.table import objects
 
 # A spreadsheet runs these as formulas. The apostrophe is listed so that no two names become one.
 _FORMULA = re.compile(r" *[=+\-@']")
@@ -18,51 +20,64 @@ _FORMULA = re.compile(r" *[=+\-@']")
 _NOT_TEXT = re.compile(r"(?=.*\d)[\d .,:/%$()e+-]+|true|false", re.I)
 
 
-def _write_csv(batches: Batches, out: BinaryIO) -> None:
-    as_run, as_tag = functools.cache(_csv_text), functools.cache(_csv_tag)
-    for number, batch in enumerate(batches):
-        cells = [
-            _cells(column, {"run": as_run}.get(name, as_tag)) for name, column in batch.items()
-        ]
-        heading = [map(as_tag, batch)] if number == 0 else []
-        rows = itertools.chain(heading, zip(*cells, strict=True))
-        out.write("".join([f"{','.join(row)}\n" for row in rows]).encode())
+def _write_csv(sheet: Sheet, out: BinaryIO) -> None:
+    as_text, width = functools.cache(_csv_text), len(sheet.types)
+
+    def line(cells: Sequence[str], columns: Sequence[int]) -> str:
+        if len(columns) == width:
+            return f"{','.join(cells)}\n"
+        gaps = zip(cells, columns, [0, *columns], strict=False)
+        text = "".join(["," * (column - before) + cell for cell, column, before in gaps])
+        return f"{text}{',' * (width - 1 - columns[-1])}\n"
+
+    def convert(_: int, values: Any) -> list[str]:
+        if values.dtype.kind in "if":
+            return list(map(repr, values.tolist()))
+        return list(map(as_text if isinstance(values[0], str) else repr, values.tolist()))
+
+    out.write(line(list(map(_csv_text, sheet.types)), range(width)).encode())
+    for batch in sheet.batches:
+        out.writelines(line(*row).encode() for row in _rows(batch, convert))
 
 
-def _csv_tag(tag: str) -> str:
-    return _csv_text(tag, looks_numeric=bool(_NOT_TEXT.fullmatch(tag)))
-
-
-def _csv_text(text: str, looks_numeric: bool = False) -> str:
-    text = printable(text)
-    if looks_numeric or _FORMULA.match(text):
+def _csv_text(text: str) -> str:
+    text = escaped(text)
+    if _NOT_TEXT.fullmatch(text) or _FORMULA.match(text):
         text = f"'{text}"
     # Some locales split at a semicolon.
     return '"' + text.replace('"', '""') + '"' if re.search('[",;]', text) else text
 
 
-def _write_json_lines(batches: Batches, out: BinaryIO) -> None:
-    quoted = functools.cache(json.dumps)
-    for batch in batches:
-        members = []
-        for name, column in batch.items():
-            cells, key = _cells(column, quoted), f"{quoted(name)}:"
-            if column.values.dtype.kind == "f":  # JSON has no NaN and no infinity.
-                for row in np.flatnonzero(~np.isfinite(column.values)):
-                    cells[row] = "null"
-            members.append([cell and key + cell for cell in cells])
-        rows = zip(*members, strict=True)
-        out.write("".join([f"{{{','.join(filter(None, row))}}}\n" for row in rows]).encode())
+def _write_json_lines(sheet: Sheet, out: BinaryIO) -> None:
+    quoted = functools.lru_cache(None, typed=True)(json.dumps)
+    keys = [f"{json.dumps(heading)}:" for heading in sheet.types]
+
+    def convert(column: int, values: Any) -> list[str]:
+        key, items = keys[column], values.tolist()
+        if isinstance(items[0], float):  # JSON has no NaN and no infinity.
+            return [key + (repr(item) if math.isfinite(item) else "null") for item in items]
+        return [key + text for text in map(repr if values.dtype.kind == "i" else quoted, items)]
+
+    for batch in sheet.batches:
+        out.write("".join([f"{{{','.join(row)}}}\n" for row, _ in _rows(batch, convert)]).encode())
 
 
-def _cells(column: Column, of_text: Callable[[str], str]) -> list[str]:
-    """The text of each cell, which is empty if the value is absent."""
-    convert = repr if column.values.dtype.kind in "if" else of_text
-    if column.absent is None:
-        return list(map(convert, column.values.tolist()))
-    cells = np.full(len(column.values), "", object)
-    cells[~column.absent] = list(map(convert, column.values[~column.absent].tolist()))
-    return list(cells)
+def _rows(
+    batch: Batch, convert: Callable[[int, Any], list[str]]
+) -> Iterator[tuple[Sequence[str], Sequence[int]]]:
+    """For each row, the text of each cell that has a value, and the numbers of their columns."""
+    texts = [convert(number, column.values) for number, column in batch.columns.items()]
+    if all(len(cells) == batch.size for cells in texts):
+        return zip(zip(*texts, strict=True), itertools.repeat(list(batch.columns)))
+    every_row = np.arange(batch.size)
+    row_of = np.concatenate(
+        [every_row if c.rows is None else c.rows for c in batch.columns.values()]
+    )
+    order = np.argsort(row_of, kind="stable")
+    cells = objects(list(itertools.chain.from_iterable(texts)))[order].tolist()
+    columns = np.repeat(list(batch.columns), list(map(len, texts)))[order].tolist()
+    bounds = itertools.pairwise([0, *np.bincount(row_of).cumsum().tolist()])
+    return ((cells[start:end], columns[start:end]) for start, end in bounds)
 
 
 def require_pyarrow() -> None:
@@ -73,18 +88,27 @@ def require_pyarrow() -> None:
         raise ImportError("Parquet needs pyarrow: pip install pyarrow") from error
 
 
-def _write_parquet(batches: Batches, out: BinaryIO) -> None:
-    import pyarrow
+def _write_parquet(sheet: Sheet, out: BinaryIO) -> None:
+    import pyarrow as pa
     import pyarrow.parquet
 
-    tables = (
-        pyarrow.table({name: pyarrow.array(c.values, mask=c.absent) for name, c in batch.items()})
-        for batch in batches
-    )
-    first = next(tables)
-    with pyarrow.parquet.ParquetWriter(out, first.schema) as writer:
-        for table in itertools.chain([first], tables):
-            writer.write_table(table)
+    in_arrow = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+    schema = pa.schema([(heading, in_arrow[kind]) for heading, kind in sheet.types.items()])
+    kinds, nulls = schema.types, functools.cache(pa.nulls)
+
+    def array(kind: Any, size: int, column: Column | None) -> Any:
+        if column is None:
+            return nulls(size, kind)
+        if column.rows is None:
+            return pa.array(column.values, kind)
+        values, absent = np.zeros(size, column.values.dtype), np.ones(size, bool)
+        values[column.rows], absent[column.rows] = column.values, False
+        return pa.array(values, kind, mask=absent)
+
+    with pyarrow.parquet.ParquetWriter(out, schema) as writer:
+        for size, columns in sheet.batches:
+            arrays = [array(kind, size, columns.get(number)) for number, kind in enumerate(kinds)]
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
 
 WRITERS = {"csv": _write_csv, "jsonl": _write_json_lines, "parquet": _write_parquet}

@@ -9,17 +9,12 @@ from contextlib import suppress
 
 from tallyboard import _native
 from tallyboard._cli import ls_table
-from tallyboard._cli.console import (
-    LOCATION,
-    Console,
-    counted,
-    declare_selection,
-    in_bytes,
-    require_runs,
-)
-from tallyboard._reading.feeding import Listener, describe, feed, selected_runs, size_of
-from tallyboard._reading.files import Run
-from tallyboard._reading.names import Selection
+from tallyboard._cli.console import LOCATION, Console, declare_selection, in_bytes, require_runs
+from tallyboard._reading.feeding import Feed, size_of, survey
+from tallyboard._reading.files import EventFile, Run
+from tallyboard._reading.listener import Listener, Superseded, counted, describe
+from tallyboard._reading.names import Selection, escaped
+from tallyboard._reading.sifting import selected_runs
 
 HELP = "list the runs and tags of a log, with their last values and a sparkline"
 DESCRIPTION = f"{HELP}. The figures cover all that the files hold, superseded points included."
@@ -43,37 +38,42 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
         return 0
     runs = require_runs([arguments.directory], arguments.runs, console)
     console.expect(size_of(runs))
+    superseded = Superseded()
     for run in runs:
-        (watched := _Watched()).catch_up(run, console)
-        console.show([""] * (run is not runs[0]) + watched.lines(run, tags))
+        survey(run, overview := _native.Overview(), console)
+        console.show([""] * (run is not runs[0]) + _lines(run, overview, tags))
+        superseded.add_run(run.name, [tag for tag in overview.left_out() if tags(tag[0])], console)
     console.warn_of_unmatched(tags)
+    console.mention_copies(runs)
+    if superseded:
+        console.tell(f"the figures include {superseded}; `export --superseded` keeps them too")
     return 0
+
+
+def _lines(run: Run, overview: _native.Overview, tags: Selection) -> list[str]:
+    lines = [ls_table.Line(*line) for line in overview.lines() if tags(line[0])]
+    files = f"{counted(len(run.files), 'file')}, {in_bytes(size_of([run]))}"
+    fits = sys.stdout.isatty() or "COLUMNS" in os.environ
+    width = shutil.get_terminal_size().columns if fits else sys.maxsize
+    table = ls_table.rows(lines, width, sys.stdout.encoding or "ascii")
+    return [f"{escaped(run.name)}  ({files})", *table]
 
 
 class _Watched:
     """A run, read up to the sizes that its files had last time."""
 
     def __init__(self) -> None:
-        self._overview = _native.Overview()
-        self._cursors: dict[str, _native.Cursor] = {}
-        self._sizes: dict[str, int] = {}
+        self.overview, self._feed = _native.Overview(), Feed()
+        self._files: list[EventFile] = []
 
     def catch_up(self, run: Run, listener: Listener) -> None:
-        sizes = {file.path: file.size for file in run.files}
-        if any(sizes.get(path, -1) < size for path, size in self._sizes.items()):
-            self._overview, self._cursors, self._sizes = _native.Overview(), {}, {}
-        for file in run.files:
-            cursor = self._cursors.setdefault(file.path, _native.Cursor())
-            if file.size != self._sizes.get(file.path) or not cursor.offset or cursor.wanted:
-                feed(file, self._overview, listener, cursor)
-        self._sizes = sizes
-
-    def lines(self, run: Run, tags: Selection) -> list[str]:
-        lines = [ls_table.Line(*line) for line in self._overview.lines() if tags(line[0])]
-        heading = f"{run.name}  ({counted(len(run.files), 'file')}, {in_bytes(size_of([run]))})"
-        fits = sys.stdout.isatty() or "COLUMNS" in os.environ
-        width = shutil.get_terminal_size().columns if fits else sys.maxsize
-        return [heading, *ls_table.rows(lines, width, sys.stdout.encoding or "ascii")]
+        files = {file.path: file for file in run.files}
+        if any(old.path not in files or files[old.path].size < old.size for old in self._files):
+            self.overview, self._feed, self._files = _native.Overview(), Feed(), []
+        # The feed knows files by their numbers, so new ones go to the end.
+        known = [files.pop(old.path) for old in self._files]
+        self._files = [*known, *files.values()]
+        self._feed.read(self._files, self.overview, listener)
 
 
 class _Notes(Listener):
@@ -105,7 +105,7 @@ def _follow(location: str, wanted: Selection, tags: Selection, console: Console)
         lines = []
         for run in runs:
             watched[run.parts].catch_up(run, notes)
-            lines += [*watched[run.parts].lines(run, tags), ""]
+            lines += [*_lines(run, watched[run.parts].overview, tags), ""]
         console.expect(0)
         lines = [*notes.lasting, *notes.passing, *(lines or ["waiting for event files"])]
         if sys.stdout.isatty():

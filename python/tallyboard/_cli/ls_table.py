@@ -5,7 +5,7 @@ import unicodedata
 from typing import NamedTuple
 
 from tallyboard._cli.console import in_bytes
-from tallyboard._reading.names import printable
+from tallyboard._reading.names import escaped
 
 _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _LONGEST_CURVE, _SHORTEST_CURVE, _SHORTEST_TAG = 24, 8, 20
@@ -33,7 +33,7 @@ def rows(lines: list[Line], width: int, encoding: str) -> list[str]:
         return []
     lines = sorted(lines, key=lambda line: line[:2])
     columns = {
-        "tag": [_encodable(printable(line.tag), encoding) for line in lines],
+        "tag": [_encodable(escaped(line.tag), encoding) for line in lines],
         "kind": [line.kind for line in lines],
         "count": [f"{line.values:,}" for line in lines],
         "step": [str(line.last_step) for line in lines],

@@ -3,11 +3,14 @@
 import argparse
 import io
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from tallyboard._cli import check, export, info, ls, rewrite, run
 from tallyboard._cli.console import Console
-from tallyboard._reading.feeding import describe
+from tallyboard._reading.listener import describe
 
 _READING = {"ls": ls, "export": export, "check": check, "rewrite": rewrite}
 # As shells report a process that SIGINT or SIGPIPE has ended.
@@ -38,7 +41,7 @@ def _read(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(parser.prog)
     try:
-        with console:
+        with console, _exiting_on_signals():
             status: int = _READING[arguments.command].execute(arguments, console)
             sys.stdout.flush()
     except argparse.ArgumentError as error:
@@ -53,3 +56,15 @@ def _read(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
         console.tell(describe(error))
         return 1
     return status or int(console.has_failed)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """A request to stop raises `SystemExit`, so that unfinished output is removed."""
+    with ExitStack() as restoring:
+        for number in signal.Signals:
+            # Under `nohup`, SIGHUP is ignored, and must stay so.
+            if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restoring.callback(signal.signal, number, signal.SIG_DFL)
+        yield

@@ -2,28 +2,24 @@
 
 import argparse
 import os
+import re
 import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from tallyboard import _native
-from tallyboard._cli.console import (
-    LOCATION,
-    Console,
-    counted,
-    declare_selection,
-    in_bytes,
-    require_runs,
-)
+from tallyboard._cli.console import LOCATION, Console, declare_selection, in_bytes, require_runs
 from tallyboard._log.urls import local_path_of
-from tallyboard._reading.feeding import Listener, feed, report_values, size_of, windows
-from tallyboard._reading.files import EventFile, Run
+from tallyboard._reading.feeding import Feed, size_of
+from tallyboard._reading.files import Run, in_order
+from tallyboard._reading.listener import Listener, Superseded, counted
 from tallyboard._reading.names import Selection
+from tallyboard._reading.sifting import sifted
 
 HELP = "copy logs without damage and superseded points; drop, rename or thin tags; merge runs"
 DESCRIPTION = (
     f"{HELP}. Each run becomes one event file. Runs of the same name in several sources are "
-    "joined, in the order given. Patterns match the tags' old names. Sources are never changed."
+    "joined by wall time. Patterns match the tags' old names. Sources are never changed."
 )
 # The Monitor's own records are not curves, so a pattern must spell this out to reach them.
 _OWN_TAGS = "_tallyboard/"
@@ -48,21 +44,30 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
     """Writes the copy, and returns the exit status. After an error, nothing is left of it."""
     edits = _Edits(arguments)
     destination = _checked_destination(arguments.destination, arguments.sources)
-    runs = _merged(require_runs(arguments.sources, arguments.runs, console))
+    runs = _merged(require_runs(arguments.sources, arguments.runs, console), console)
     if console.has_failed:
         raise OSError("nothing was written, because the copy would be incomplete")
     targets = [_directory_for(run, destination) for run in runs]
     console.expect(2 * size_of(runs), "rewriting")
     totals: Counter[str] = Counter()
+    superseded = Superseded()
     destination.mkdir(parents=True)
     try:
         for run, target in zip(runs, targets, strict=True):
-            totals.update(_copy(run, target, _native.Rewrite(edits, arguments.superseded), console))
+            sink = _native.Rewrite(edits, arguments.superseded)
+            size = _copy(run, target, sink, console, by_time=not arguments.superseded)
+            kept, dropped, thinned, left_out = sink.outcome()
+            superseded.add_run(run.name, left_out, console)
+            totals.update(bytes=size, kept=kept, dropped=dropped + thinned)
+            totals.update(superseded=sum(count for _, count, _, _ in left_out))
     except BaseException:
         shutil.rmtree(destination, ignore_errors=True)
         raise
     for selection in edits.selections:
         console.warn_of_unmatched(selection)
+    console.mention_copies(runs)
+    if superseded:
+        console.superseded(str(superseded))
     sizes = f"{in_bytes(size_of(runs))} became {in_bytes(totals.pop('bytes'))}"
     values = ", ".join(f"{count:,} {fate}" for fate, count in totals.items())
     console.show([f"{destination}: {counted(len(runs), 'run')}, {sizes}; values: {values}"])
@@ -126,11 +131,17 @@ def _checked_destination(name: str, sources: list[str]) -> Path:
     return Path(path)
 
 
-def _merged(runs: list[Run]) -> list[Run]:
-    files: dict[tuple[str, ...], list[EventFile]] = defaultdict(list)
+def _merged(runs: list[Run], console: Console) -> list[Run]:
+    """One run of those with the same name. One source may hold an older copy of another."""
+    alike: dict[tuple[str, ...], list[Run]] = defaultdict(list)
     for run in runs:
-        files[run.parts] += run.files
-    return [Run(*run) for run in files.items()]
+        alike[run.parts].append(run)
+    merged = []
+    for parts, group in alike.items():
+        files = in_order([file for run in group for file in run.files])
+        run = Run(parts, files, [copy for run in group for copy in run.copies])
+        merged.append(sifted(run, console.failed) if len(group) > 1 else run)
+    return merged
 
 
 def _directory_for(run: Run, destination: Path) -> Path:
@@ -141,7 +152,7 @@ def _directory_for(run: Run, destination: Path) -> Path:
 
 
 class _Pass(Listener):
-    """A file that cannot be read ends the copy. Only the second pass tells of damage."""
+    """A file that cannot be read ends the copy. Only the first pass tells of damage."""
 
     def __init__(self, console: Console, warns: bool) -> None:
         self._console, self._warns = console, warns
@@ -157,22 +168,21 @@ class _Pass(Listener):
         raise error
 
 
-def _copy(run: Run, directory: Path, sink: _native.Rewrite, console: Console) -> dict[str, int]:
-    for file in run.files:
-        feed(file, sink, _Pass(console, warns=False))
-    sink.start_copying()
+def _copy(run: Run, directory: Path, sink: _native.Rewrite, console: Console, by_time: bool) -> int:
+    """Returns the size of the copy."""
+    Feed(by_time).read(run.files, sink, _Pass(console, warns=True))
     directory.mkdir(parents=True, exist_ok=True)
     # No reader takes it for an event file until it is complete.
     with (partial := directory / ".tallyboard-partial").open("xb") as out:
-        for file in run.files:
-            for _ in windows(file, sink, _Pass(console, warns=True)):
+        while sink.end_pass():
+            for _ in Feed(by_time).windows(run.files, sink, _Pass(console, warns=False)):
                 out.write(sink.take_output())
         out.flush()
         os.fsync(out.fileno())  # The next thing that people do is delete the source.
         size = out.tell()
     # With the first file's time, so that the files of a resumed run sort after it.
-    seconds = _native.seconds_of(ascii(run.files[0].name)[1:-1]) or 0
-    partial.rename(directory / f"events.out.tfevents.{seconds:010}.rewritten")
-    kept, dropped, superseded, unreadable = sink.outcome()
-    report_values(run, unreadable, console)
-    return {"bytes": size, "kept": kept, "dropped": dropped, "superseded": superseded}
+    seconds = re.search(r"tfevents\.([0-9]{10})", run.files[0].name)
+    partial.rename(
+        directory / f"events.out.tfevents.{seconds[1] if seconds else '0' * 10}.rewritten"
+    )
+    return size

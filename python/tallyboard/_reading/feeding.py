@@ -1,104 +1,110 @@
 """Reads files a window at a time, so that memory stays small and Ctrl-C is noticed."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from typing import TypeAlias
 
 from tallyboard import _native
-from tallyboard._errors import warn
-from tallyboard._reading.files import EventFile, Location, Run, find_runs
-from tallyboard._reading.names import Selection, printable
+from tallyboard._reading.files import EventFile, Read, Run
+from tallyboard._reading.listener import Listener, Silent
 
 Sink: TypeAlias = _native.Columns | _native.Overview | _native.Audit | _native.Rewrite
 
 _MOST_WARNINGS_A_FILE = 10
+# A file's first window, which tells when it begins. Files that are read side by side share the
+# usual window, and each gets at least this much.
+_SMALL_WINDOW = 1 << 14
 
 
-class Listener:
-    """Hears of progress, and of all that could not be read. This one issues warnings."""
+class Feed:
+    """Gives a sink the records of a run's files: by wall time, or else file after file."""
 
-    def expect(self, size: int) -> None:
-        """So many bytes are about to be read."""
+    def __init__(self, by_time: bool = True) -> None:
+        self.merge = _native.Merge(by_time)
+        self._reached: Counter[int] = Counter()
 
-    def advance(self, size: int) -> None:
-        """So many more have been read."""
+    def windows(self, files: list[EventFile], sink: Sink, listener: Listener) -> Iterator[None]:
+        """Pauses after each window. A later call goes on with files that have grown or are new."""
+        self.merge.extend([(ascii(file.name), file.size) for file in files])
+        places: Counter[int] = Counter()
+        unlisted: Counter[int] = Counter()
+        with closing(_OpenFile(listener)) as opened:
+            while True:
+                wanted, damage = self.merge.run(sink)
+                for number, offset, size, cause in damage:
+                    places[number] += 1
+                    if places[number] > _MOST_WARNINGS_A_FILE:
+                        unlisted[number] += size
+                    else:
+                        where = f"skipped {size} bytes at offset {offset}"
+                        listener.skipped(f"{files[number].shown}: {where}, where {cause}")
+                yield
+                if wanted is None:
+                    break
+                self._supply(files, wanted, opened, listener)
+        for number, size in unlisted.items():
+            more = places[number] - _MOST_WARNINGS_A_FILE
+            listener.skipped(
+                f"{files[number].shown}: skipped {size} more bytes in {more} more places"
+            )
 
-    def skipped(self, message: str) -> None:
-        """Something is damaged, and was left out."""
-        warn(printable(message))
+    def read(self, files: list[EventFile], sink: Sink, listener: Listener) -> None:
+        """`windows`, without pauses."""
+        for _ in self.windows(files, sink, listener):
+            pass
 
-    def failed(self, error: OSError) -> None:
-        """A file or directory could not be read."""
-        self.skipped(f"{describe(error)}; it was left out")
+    def _supply(
+        self,
+        files: list[EventFile],
+        wanted: tuple[int, int, int, int],
+        opened: "_OpenFile",
+        listener: Listener,
+    ) -> None:
+        number, offset, least, other_windows = wanted
+        file, small = files[number], min(_SMALL_WINDOW, files[number].window)
+        share = file.window // (1 + other_windows) if self._reached[number] else 0
+        asked = max(min(max(share, small, least), file.size - offset), 0)
+        window = opened.read(file, offset, asked)
+        end = offset + len(window)
+        # A short window means that the file has shrunk, or cannot be read.
+        self.merge.supply(window, file.size if len(window) == asked else end)
+        listener.advance(max(end - self._reached[number], 0))
+        self._reached[number] = max(end, self._reached[number])
 
 
-def describe(error: Exception) -> str:
-    """An error in one line, without an error number."""
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
+class _OpenFile:
+    """Keeps only the last file open, since a run can have more than a process may open."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._closing = listener, ExitStack()
+        self._last: tuple[EventFile, Read] | None = None
+
+    def read(self, file: EventFile, offset: int, size: int) -> bytes:
+        try:
+            if self._last is None or self._last[0] is not file:
+                self.close()
+                self._last = file, self._closing.enter_context(file.opened())
+            return self._last[1](offset, size)
+        except OSError as error:
+            if error.strerror and not error.filename:
+                error.filename = file.shown
+            self._listener.failed(error)
+            return b""
+
+    def close(self) -> None:
+        self._last = None
+        self._closing.close()
 
 
-def selected_runs(location: Location, wanted: Selection, listener: Listener) -> list[Run]:
-    """The wanted runs at `location`."""
-    return [run for run in find_runs(location, listener.failed) if wanted(run.name)]
+def survey(run: Run, sink: _native.Overview | _native.Audit, listener: Listener) -> Feed:
+    """Feeds a run to a sink that keeps no points. If it has restarts, that takes two passes."""
+    (feed := Feed()).read(run.files, sink, listener)
+    while sink.end_pass():
+        Feed().read(run.files, sink, Silent())
+    return feed
 
 
 def size_of(runs: Iterable[Run]) -> int:
     """The bytes in all their files."""
     return sum(file.size for run in runs for file in run.files)
-
-
-def windows(
-    file: EventFile, sink: Sink, listener: Listener, cursor: _native.Cursor | None = None
-) -> Iterator[None]:
-    """Feeds a file to `sink` from `cursor` on, and pauses after each window."""
-    cursor = cursor or _native.Cursor()
-    reached, places, unlisted = cursor.offset, 0, 0
-    for window, size in _wanted_bytes(file, cursor, listener):
-        listener.advance(cursor.offset + len(window) - reached)
-        reached = cursor.offset + len(window)
-        for offset, skipped, cause in cursor.feed(window, size, sink):
-            if (places := places + 1) > _MOST_WARNINGS_A_FILE:
-                unlisted += skipped
-            else:
-                where = f"skipped {skipped} bytes at offset {offset}"
-                listener.skipped(f"{file.shown}: {where}, where {cause}")
-        yield
-    if unlisted:
-        more = places - _MOST_WARNINGS_A_FILE
-        listener.skipped(f"{file.shown}: skipped {unlisted} more bytes in {more} more places")
-
-
-def _wanted_bytes(
-    file: EventFile, cursor: _native.Cursor, listener: Listener
-) -> Iterator[tuple[bytes, int]]:
-    """Each window that `cursor` asks for, with the file's size."""
-    size = file.size
-    try:
-        with file.opened() as read:
-            while (offset := cursor.offset) < size:
-                asked = min(max(file.window, cursor.wanted), size - offset)
-                if len(window := read(offset, asked)) < asked:  # The file has shrunk.
-                    size = offset + len(window)
-                yield window, size
-                if not cursor.wanted:
-                    return
-    except OSError as error:
-        if error.strerror and not error.filename:
-            error.filename = file.shown
-        listener.failed(error)
-
-
-def feed(
-    file: EventFile, sink: Sink, listener: Listener, cursor: _native.Cursor | None = None
-) -> None:
-    """`windows`, without pauses."""
-    for _ in windows(file, sink, listener, cursor):
-        pass
-
-
-def report_values(run: Run, unreadable: list[tuple[str, int, str]], listener: Listener) -> None:
-    """Tells of the values that were left out although their records are intact."""
-    for tag, count, reason in unreadable:
-        values = "1 value" if count == 1 else f"{count} values"
-        listener.skipped(f"run {run.name!r}, tag {tag!r}: skipped {values}, because {reason}")

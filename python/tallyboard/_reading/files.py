@@ -1,5 +1,6 @@
 """The runs below a path or a URL, and their event files."""
 
+import heapq
 import itertools
 import os
 import posixpath
@@ -7,7 +8,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 from tallyboard._log.urls import local_path_of, without_password
@@ -63,49 +64,77 @@ class _RemoteFile(EventFile):
 
 @dataclass(frozen=True)
 class Run:
-    """A directory with event files, in the order in which they are read."""
+    """A directory with event files, in the order of their names."""
 
     parts: tuple[str, ...]
     files: list[EventFile]
+    # Each file that is left out because it is a copy, with the file that has all of its records.
+    copies: list[tuple[EventFile, EventFile]] = field(default_factory=list)
+    # For each directory of the tree that links lead to, the paths of those links.
+    links: dict[tuple[str, ...], list[tuple[str, ...]]] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
         """The directory, relative to the top one, which is ".". It is always valid Unicode."""
-        return ("/".join(self.parts) or ".").encode(errors="backslashreplace").decode()
+        return _name_of(self.parts)
+
+    def is_in(self, selection: Callable[[str], bool]) -> bool:
+        """Whether its name is selected, or a name that it has through a link."""
+        paths = [self.parts]
+        for depth in range(1, len(self.parts) + 1):
+            paths += [link + self.parts[depth:] for link in self.links.get(self.parts[:depth], ())]
+        # Each name is tried, because a selection notes the patterns that have matched.
+        return sum(selection(_name_of(path)) for path in paths) > 0
+
+
+def _name_of(parts: tuple[str, ...]) -> str:
+    return ("/".join(parts) or ".").encode(errors="backslashreplace").decode()
 
 
 def find_runs(location: Location, unreadable: Callable[[OSError], None]) -> list[Run]:
     """The runs by name. An error at `location` itself is raised, and others go to `unreadable`."""
     name = os.fsdecode(location)
     path = local_path_of(name)
-    directories = defaultdict(list)
-    for parts, file in _remote_files(name) if path is None else _local_files(path, unreadable):
+    directories, links = defaultdict(list), dict[tuple[str, ...], list[tuple[str, ...]]]()
+    found = _remote_files(name) if path is None else _local_files(path, links, unreadable)
+    for parts, file in sorted(found, key=lambda each: (each[0], len(each[1].name), each[1].name)):
         directories[parts].append(file)
-    return [Run(parts, _in_order(files)) for parts, files in sorted(directories.items())]
+    return [Run(parts, in_order(files), links=links) for parts, files in directories.items()]
 
 
-def _in_order(files: list[EventFile]) -> list[EventFile]:
-    """By name, as in TensorBoard, but torch's counter at the end has no fixed width."""
-    by_name = sorted(files, key=lambda file: file.name)
-    alike = itertools.groupby(by_name, lambda file: file.name.rstrip("0123456789"))
-    return [file for _, group in alike for file in sorted(group, key=lambda f: len(f.name))]
+def in_order(files: list[EventFile]) -> list[EventFile]:
+    """By name as in TensorBoard, except that a prefix such as "Copy of" does not count.
+
+    torch's counter at the end of a name has no fixed width, so it is sorted as a number.
+    """
+
+    def ending(file: EventFile) -> str:
+        return file.name.partition(EVENT_FILE_MARK)[2]
+
+    alike = itertools.groupby(sorted(files, key=ending), lambda f: ending(f).rstrip("0123456789"))
+    return [file for _, group in alike for file in sorted(group, key=lambda f: len(ending(f)))]
 
 
 def _local_files(
-    top: str, unreadable: Callable[[OSError], None]
+    top: str,
+    links: dict[tuple[str, ...], list[tuple[str, ...]]],
+    unreadable: Callable[[OSError], None],
 ) -> Iterator[tuple[tuple[str, ...], EventFile]]:
+    """Visits each directory once, and adds the other ways to it to `links`."""
     status = os.stat(top)
     if stat.S_ISREG(status.st_mode):
         open(top, "rb").close()
         yield (), EventFile(top, top, status.st_size)
         return
-    # Each directory comes with the real paths of those that led to it.
-    pending: list[tuple[str, tuple[str, ...], tuple[str, ...]]] = [(top, (), ())]
+    real_top = os.path.join(os.path.realpath(top), "")
+    visited: dict[str, tuple[str, ...]] = {}
+    # The way with the fewest links names a directory, and then the way with its real name.
+    pending: list[tuple[int, bool, tuple[str, ...], str, str]] = [(0, False, (), top, real_top)]
     while pending:
-        directory, parts, above = pending.pop()
-        real = os.path.join(os.path.realpath(directory), "")
-        if any(ancestor.startswith(real) for ancestor in above):
-            continue  # A link that leads back up.
+        links_taken, _, parts, directory, real = heapq.heappop(pending)
+        if visited.setdefault(real, parts) != parts:
+            links.setdefault(visited[real], []).append(parts)
+            continue
         try:
             entries = list(os.scandir(directory))
         except OSError as error:
@@ -116,7 +145,13 @@ def _local_files(
         for entry in entries:
             try:
                 if entry.is_dir():
-                    pending.append((entry.path, (*parts, entry.name), (*above, real)))
+                    target = os.path.join(os.path.realpath(entry.path), "")
+                    if real.startswith(target) or real_top.startswith(target):
+                        continue  # A link that leads back up.
+                    is_link = target != os.path.join(real, entry.name, "")
+                    is_renamed = os.path.basename(os.path.dirname(target)) != entry.name
+                    way = links_taken + is_link, is_renamed, (*parts, entry.name)
+                    heapq.heappush(pending, (*way, entry.path, target))
                 # The entry's own size can be stale on Windows while the file is open.
                 elif EVENT_FILE_MARK in entry.name and stat.S_ISREG(
                     (status := os.stat(entry.path)).st_mode

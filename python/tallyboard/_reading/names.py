@@ -1,10 +1,14 @@
 """Choosing runs and tags by name, and showing names that came from a file."""
 
 import fnmatch
+import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 Patterns: TypeAlias = str | Iterable[str] | None
+
+# An escape may follow this backslash, or it may be taken for the start of one.
+_BACKSLASH_LIKE_AN_ESCAPE = re.compile(r"\\(?=[\\tnrxuU]|[^ -~])")
 
 
 class Selection:
@@ -38,3 +42,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def escaped(name: str) -> str:
+    """Like `printable`, but no two names become one."""
+    return printable(_BACKSLASH_LIKE_AN_ESCAPE.sub(r"\\\\", name))

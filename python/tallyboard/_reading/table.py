@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
-from tallyboard._reading.feeding import Listener, feed, report_values, size_of
+from tallyboard._reading.feeding import Feed, size_of
 from tallyboard._reading.files import Run
+from tallyboard._reading.listener import Listener, Superseded
 
 
 @dataclass
 class Table:
-    """Rows run by run, and within a run in the order of logging."""
+    """Rows run by run, and within a run in the order of logging, by wall time across files."""
 
     runs: list[str]
     rows_in_run: list[int]
@@ -24,7 +25,6 @@ class Table:
     times: NDArray[np.float64]
     numbers: NDArray[np.float64]
     points: list[Any]  # In place of `numbers`, for the other kinds.
-    superseded: int
 
     def columns(self, values: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """The public form. Rows share the strings of their run and tag."""
@@ -54,14 +54,16 @@ def read_table(
 ) -> Table:
     """Reads the points of `kind`, which is the name of a TensorBoard plugin."""
     sink, rows_in_run = _native.Columns(kind, wanted, bool(superseded)), []
+    left_out = Superseded()
     listener.expect(size_of(runs))
     for run in runs:
-        for file in run.files:
-            feed(file, sink, listener)
-        rows, unreadable = sink.end_run()
+        Feed().read(run.files, sink, listener)
+        rows, values = sink.end_run()
         rows_in_run.append(rows)
-        report_values(run, unreadable, listener)
-    names, tags, steps, times, numbers, points, left_out = sink.take_rows()
+        left_out.add_run(run.name, values, listener)
+    if left_out:
+        listener.superseded(str(left_out))
+    names, tags, steps, times, numbers, points = sink.take_rows()
     return Table(
         [run.name for run in runs],
         rows_in_run,
@@ -71,5 +73,4 @@ def read_table(
         np.frombuffer(times),
         np.frombuffer(numbers),
         points,
-        left_out,
     )

@@ -39,7 +39,7 @@ mod _native {
         measure::{Measured, count_up_to, distances, measure, size_of, sizes_of},
         pace::Pace,
         plain::know_tensors,
-        reader::{Audit, Columns, Cursor, Numbers, Overview, Rewrite},
+        reader::{Audit, Columns, Merge, Numbers, Overview, Rewrite},
         settings::{configure, kernels, runtime},
         spread::{power_sums, select, statistics_of},
         statistics::Statistics,

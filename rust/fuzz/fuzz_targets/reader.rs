@@ -6,7 +6,7 @@ use std::num::NonZero;
 
 use tallyboard_core::format::record;
 use tallyboard_core::reader::{
-    Audit, Columns, Cursor, Damage, Edit, Kind, Overview, Rewrite, Sink,
+    Audit, Columns, Damage, Edit, Kind, Merge, Overview, Problem, Rewrite, Sink,
 };
 
 /// Random bytes have no valid checksums. So the input is a series of pieces, each after a byte
@@ -27,37 +27,44 @@ fn file_from(mut input: &[u8]) -> Vec<u8> {
     file
 }
 
-fn read(file: &[u8], window: usize, sink: &mut impl Sink) -> Vec<Damage> {
-    let (mut cursor, mut damage) = (Cursor::default(), Vec::new());
-    loop {
-        let rest = &file[cursor.offset() as usize..];
-        let window = &rest[..rest.len().min(window.max(cursor.wanted()))];
-        damage.extend(cursor.feed(window, file.len() as u64, sink).unwrap());
-        if cursor.wanted() == 0 {
-            return damage;
-        }
+fn read(files: &[Vec<u8>], window: usize, sink: &mut impl Sink) -> Vec<Damage> {
+    let (mut merge, mut damage) = (Merge::new(true), Vec::new());
+    let listed = Vec::from_iter(files.iter().map(|file| ("tfevents", file.len() as u64)));
+    merge.extend(&listed).unwrap();
+    while let Some(wanted) = merge.run(sink, &mut damage).unwrap() {
+        let file = &files[wanted.file];
+        let rest = &file[wanted.offset as usize..];
+        let window = &rest[..rest.len().min(window.max(wanted.least))];
+        merge.supply(window, file.len() as u64).unwrap();
     }
+    damage
 }
 
 /// The steps of the rows, and the damage.
-fn rows(file: &[u8], window: usize, kind: Kind) -> (Vec<i64>, Vec<Damage>) {
+fn rows(files: &[Vec<u8>], window: usize, kind: Kind) -> (Vec<i64>, Vec<Damage>) {
     let mut columns = Columns::new(kind, Box::new(|_| Ok(true)), false);
-    let damage = read(file, window, &mut columns);
-    columns.end_run();
+    let damage = read(files, window, &mut columns);
+    columns.end_run().unwrap();
     (columns.take_rows().steps, damage)
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let file = file_from(input);
-    let whole = rows(&file, usize::MAX, Kind::Scalar);
-    assert_eq!(rows(&file, 1, Kind::Scalar), whole);
-    for kind in [Kind::Histogram, Kind::Image, Kind::Text, Kind::Hparams] {
-        rows(&file, usize::MAX, kind);
+    // One byte value, which events seldom have, parts the files of the run.
+    let files = Vec::from_iter(input.splitn(3, |&byte| byte == 0xfe).map(file_from));
+    let whole = rows(&files, usize::MAX, Kind::Scalar);
+    assert_eq!(rows(&files, 1, Kind::Scalar), whole);
+    for kind in Kind::ALL {
+        rows(&files, usize::MAX, kind);
     }
-    read(&file, usize::MAX, &mut Overview::default());
-    let mut audit = Audit::default();
-    read(&file, usize::MAX, &mut audit);
-    audit.problems();
+    let (mut overview, mut audit) = (Overview::default(), Audit::default());
+    read(&files, usize::MAX, &mut overview);
+    while overview.end_pass().unwrap() {
+        read(&files, usize::MAX, &mut overview);
+    }
+    read(&files, usize::MAX, &mut audit);
+    while audit.end_pass().unwrap() {
+        read(&files, usize::MAX, &mut audit);
+    }
 
     let every = NonZero::<u64>::MIN;
     let rename = move |tag: &str| {
@@ -65,14 +72,14 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         Ok(Some(Edit { name, every }))
     };
     let mut rewrite = Rewrite::new(Box::new(rename), false);
-    read(&file, usize::MAX, &mut rewrite);
-    rewrite.start_copying();
-    read(&file, usize::MAX, &mut rewrite);
-    let (steps, damage) = rows(&rewrite.take_output(), usize::MAX, Kind::Scalar);
+    read(&files, usize::MAX, &mut rewrite);
+    while rewrite.end_pass().unwrap() {
+        read(&files, usize::MAX, &mut rewrite);
+    }
+    let (steps, damage) = rows(&[rewrite.take_output()], usize::MAX, Kind::Scalar);
     assert_eq!(damage, []);
     // Moving a tag's metadata to the front can turn hidden tensors into scalars.
-    let is_hidden = |found: &(_, _, _)| found.0 == tallyboard_core::reader::Problem::Hidden;
-    if !audit.problems().iter().any(is_hidden) {
+    if !audit.problems().any(|found| found.0 == Problem::Hidden) {
         assert_eq!(steps, whole.0);
     }
 });

@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use bytemuck::Pod;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{IntoPyObjectExt, ffi};
-use tallyboard_core::format::hparams::{Json, JsonKind, Struct};
+use tallyboard_core::format::hparams::{self, Json};
 use tallyboard_core::reader::{Point, Rows};
 
+use super::objects;
 use crate::histogram::Histogram;
 use crate::image::to_bytes;
 
@@ -23,7 +24,7 @@ pub struct Numbers {
 }
 
 impl Numbers {
-    fn of<T: Pod + Send + Sync>(mut numbers: Vec<T>) -> Self {
+    pub(super) fn of<T: Pod + Send + Sync>(mut numbers: Vec<T>) -> Self {
         numbers.shrink_to_fit();
         Self {
             size: size_of_val(&numbers[..]),
@@ -54,48 +55,47 @@ impl Numbers {
 }
 
 pub fn to_python(py: Python<'_>, rows: Rows) -> PyResult<Bound<'_, PyTuple>> {
-    let points = PyList::empty(py);
-    for point in rows.points {
-        points.append(match point {
-            Point::Histogram(histogram) => Histogram(*histogram).into_bound_py_any(py)?,
-            Point::Buckets(buckets) => Numbers::of(buckets).into_bound_py_any(py)?,
-            Point::Bytes(file) => to_bytes(py, &file)?.into_any(),
-            Point::Text(text) => PyString::from_bytes(py, text.as_bytes())?.into_any(),
-            Point::Hparams(hparams) => of_struct(py, hparams)?,
-        })?;
-    }
+    let names = objects::list(py, rows.names, |name| objects::text(py, &name))?;
+    let points = objects::list(py, rows.points, |point| match point {
+        Point::Histogram(histogram) => Histogram(*histogram).into_bound_py_any(py),
+        Point::Buckets(buckets) => Numbers::of(buckets).into_bound_py_any(py),
+        Point::Bytes(bytes) => Ok(to_bytes(py, &bytes)?.into_any()),
+        Point::Text(text) => lossy_text(py, &text).map(Bound::into_any),
+        Point::Hparams(members) => of_json(py, Json::Struct(&members)),
+    })?;
     let (tags, steps) = (Numbers::of(rows.tags), Numbers::of(rows.steps));
     let (times, numbers) = (Numbers::of(rows.times), Numbers::of(rows.numbers));
-    (
-        rows.names,
-        tags,
-        steps,
-        times,
-        numbers,
-        points,
-        rows.superseded,
-    )
-        .into_pyobject(py)
+    (names, tags, steps, times, numbers, points).into_pyobject(py)
 }
 
-fn of_struct(py: Python<'_>, all: Struct) -> PyResult<Bound<'_, PyAny>> {
-    let dict = PyDict::new(py);
-    for (name, value) in all.fields {
-        dict.set_item(name, of_json(py, value)?)?;
-    }
-    Ok(dict.into_any())
-}
-
-fn of_json(py: Python<'_>, value: Json) -> PyResult<Bound<'_, PyAny>> {
-    match value.kind {
-        None => Ok(py.None().into_bound(py)),
-        Some(JsonKind::Number(number)) => number.into_bound_py_any(py),
-        Some(JsonKind::Text(text)) => text.into_bound_py_any(py),
-        Some(JsonKind::Bool(truth)) => truth.into_bound_py_any(py),
-        Some(JsonKind::Struct(fields)) => of_struct(py, fields),
-        Some(JsonKind::List(list)) => {
-            let items = list.values.into_iter().map(|item| of_json(py, item));
-            items.collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+/// Bytes that are not UTF-8 are replaced.
+fn lossy_text<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyString>> {
+    match str::from_utf8(bytes) {
+        Ok(text) => objects::text(py, text),
+        Err(_) => {
+            PyString::from_encoded_object(to_bytes(py, bytes)?.as_any(), None, Some(c"replace"))
         }
     }
+}
+
+/// The core has checked that `value` is well-formed.
+fn of_json<'py>(py: Python<'py>, value: Json) -> PyResult<Bound<'py, PyAny>> {
+    Ok(match value {
+        Json::Null => py.None().into_bound(py),
+        Json::Number(number) => number.into_bound_py_any(py)?,
+        Json::Text(text) => objects::text(py, text)?.into_any(),
+        Json::Bool(truth) => truth.into_bound_py_any(py)?,
+        Json::Struct(members) => {
+            let dict = PyDict::new(py);
+            for (name, value) in hparams::members(members).flatten() {
+                objects::require_room_for_item()?;
+                dict.set_item(objects::text(py, name)?, of_json(py, value)?)?;
+            }
+            dict.into_any()
+        }
+        Json::List(items) => {
+            let items = hparams::items(items).flatten();
+            objects::list(py, items, |item| of_json(py, item))?.into_any()
+        }
+    })
 }

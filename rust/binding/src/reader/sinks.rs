@@ -1,21 +1,18 @@
 //! What the records of a run are fed to.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::num::NonZero;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyTuple};
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyList, PyTuple};
 use tallyboard_core::Error;
 use tallyboard_core::reader::{self as core, Choose, Edit, Kind};
 
-use super::rows;
+use super::objects::{self, list, text};
+use super::rows::{self, Numbers};
 use crate::errors::guarded;
-use crate::image::to_bytes;
 use crate::memory;
-
-/// A tag, how many of its values cannot be read, and why.
-type Unreadable = (String, u64, &'static str);
 
 thread_local! {
     /// What a function that was asked about a tag has raised, on its way through the core.
@@ -33,16 +30,23 @@ fn choosing<T: 'static>(
     convert: fn(Bound<PyAny>) -> PyResult<T>,
 ) -> Choose<T> {
     Box::new(move |tag| {
-        Python::attach(|py| convert(function.bind(py).call1((tag,))?)).map_err(|error| {
+        let ask = |py: Python| {
+            objects::require_room_for_item()?;
+            convert(function.bind(py).call1((text(py, tag)?,))?)
+        };
+        Python::attach(ask).map_err(|error| {
             RAISED.set(Some(error));
             Error::Interrupted
         })
     })
 }
 
-fn plain(all: Vec<core::Unreadable>) -> Vec<Unreadable> {
-    let plain = |values: core::Unreadable| (values.tag, values.count, values.reason);
-    all.into_iter().map(plain).collect()
+/// For each tag: its name, how many values are superseded, how many are unusable, and why.
+fn left_out(py: Python<'_>, all: Vec<core::LeftOut>) -> PyResult<Bound<'_, PyList>> {
+    list(py, all, |values| {
+        let (unusable, reason) = values.unusable.map_or((0, ""), |(n, why)| (n, why.0));
+        Ok((text(py, &values.tag)?, values.superseded, unusable, reason))
+    })
 }
 
 /// Collects the points of one kind.
@@ -57,9 +61,9 @@ impl Columns {
         Self(core::Columns::new(Kind::named(kind), wanted, superseded))
     }
 
-    fn end_run(&mut self) -> (usize, Vec<Unreadable>) {
-        let (rows, unreadable) = self.0.end_run();
-        (rows, plain(unreadable))
+    fn end_run<'py>(&mut self, py: Python<'py>) -> PyResult<(usize, Bound<'py, PyList>)> {
+        let (rows, values) = guarded(|| self.0.end_run())?;
+        Ok((rows, left_out(py, values)?))
     }
 
     fn take_rows<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
@@ -79,13 +83,20 @@ impl Overview {
         Self::default()
     }
 
-    fn lines<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-        let lines = self.0.lines().map(|(tag, kind, line)| {
-            let (step, value, curve) = (line.last_step, line.last_value, line.curve());
-            let curve = Vec::from_iter(curve);
-            (tag, kind.name(), line.count, step, value, line.bytes, curve).into_pyobject(py)
-        });
-        lines.collect()
+    fn end_pass(&mut self) -> PyResult<bool> {
+        guarded(|| self.0.end_pass())
+    }
+
+    fn left_out<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        left_out(py, guarded(|| self.0.left_out())?)
+    }
+
+    fn lines<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        list(py, self.0.lines(), |(tag, kind, line)| {
+            let (tag, step, value) = (text(py, tag)?, line.last_step, line.last_value);
+            let curve = Vec::from_iter(line.curve());
+            Ok((tag, kind.name(), line.count, step, value, line.bytes, curve))
+        })
     }
 }
 
@@ -101,32 +112,46 @@ impl Audit {
         Self::default()
     }
 
-    fn end_file<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (facts, dict) = (self.0.end_file(), PyDict::new(py));
-        dict.set_item("records", facts.records)?;
-        dict.set_item("has_version", facts.has_version)?;
-        dict.set_item("nan_times", facts.nan_times)?;
-        dict.set_item("infinite_times", facts.infinite_times)?;
-        dict.set_item("started", facts.started)?;
-        dict.set_item("last_summary", facts.last_summary)?;
-        Ok(dict)
+    fn end_pass(&mut self) -> PyResult<bool> {
+        guarded(|| self.0.end_pass())
     }
 
-    fn problems(&self) -> Vec<(String, &str, u64)> {
-        let named = |(problem, tag, count)| (format!("{problem:?}"), tag, count);
-        self.0.problems().into_iter().map(named).collect()
+    fn left_out<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        left_out(py, guarded(|| self.0.left_out())?)
     }
 
-    fn unreadable(&self) -> Vec<Unreadable> {
-        plain(self.0.unreadable())
+    fn files<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        list(py, self.0.files(), |file| {
+            Ok((
+                file.records,
+                file.has_version,
+                file.nan_times,
+                file.infinite_times,
+            ))
+        })
     }
 
-    fn experiment_columns(&self) -> Option<BTreeSet<String>> {
-        self.0.experiment_columns().cloned()
+    fn spans<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        list(py, self.0.spans(), Ok)
+    }
+
+    fn problems<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        list(py, self.0.problems(), |(problem, tag, count)| {
+            Ok((format!("{problem:?}"), text(py, tag)?, count))
+        })
+    }
+
+    fn would_lose_most(&self) -> bool {
+        self.0.would_lose_most()
+    }
+
+    fn experiment_columns<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyList>>> {
+        let listed = |names: &[String]| list(py, names, |name| text(py, name));
+        self.0.experiment_columns().map(listed).transpose()
     }
 }
 
-/// Makes one file of a run, in two passes.
+/// Makes one file of a run, in several passes.
 #[pyclass(module = "tallyboard._native")]
 pub struct Rewrite(pub core::Rewrite);
 
@@ -135,27 +160,32 @@ impl Rewrite {
     #[new]
     fn new(edit: Py<PyAny>, superseded: bool) -> Self {
         let edit = choosing(edit, |answer| {
-            let edit: Option<(String, NonZero<u64>)> = answer.extract()?;
-            Ok(edit.map(|(name, every)| Edit { name, every }))
+            let Some((name, every)) = answer.extract::<Option<(PyBackedStr, NonZero<u64>)>>()?
+            else {
+                return Ok(None);
+            };
+            objects::require_room(name.len())?;
+            let name = String::from(&*name);
+            Ok(Some(Edit { name, every }))
         });
         Self(core::Rewrite::new(edit, superseded))
     }
 
-    fn start_copying(&mut self) {
-        self.0.start_copying();
+    fn end_pass(&mut self) -> PyResult<bool> {
+        guarded(|| self.0.end_pass())
     }
 
-    fn take_output<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        to_bytes(py, &self.0.take_output())
+    fn take_output(&mut self) -> Numbers {
+        Numbers::of(self.0.take_output())
     }
 
-    fn outcome(&self) -> (u64, u64, u64, Vec<Unreadable>) {
-        let (tally, unreadable) = self.0.outcome();
-        (
+    fn outcome<'py>(&self, py: Python<'py>) -> PyResult<(u64, u64, u64, Bound<'py, PyList>)> {
+        let (tally, values) = guarded(|| self.0.outcome())?;
+        Ok((
             tally.kept,
             tally.dropped,
-            tally.superseded,
-            plain(unreadable),
-        )
+            tally.thinned,
+            left_out(py, values)?,
+        ))
     }
 }

@@ -1,6 +1,6 @@
 //! The protobuf messages of the frequent summaries, with TensorBoard's field numbers.
 //!
-//! Only the fields that are written or read are declared. Rare summaries arrive already encoded.
+//! Only the fields that are written are declared. Rare summaries arrive already encoded.
 #![expect(
     missing_docs,
     reason = "the fields are those of TensorBoard's .proto files"
@@ -25,7 +25,6 @@ pub struct Event {
 }
 
 #[derive(Clone, PartialEq, Oneof)]
-#[expect(clippy::large_enum_variant, reason = "nearly every event is a summary")]
 pub enum What {
     #[prost(string, tag = "3")]
     FileVersion(String),
@@ -107,27 +106,12 @@ pub struct TensorProto {
     pub dtype: i32,
     #[prost(message, optional, tag = "2")]
     pub tensor_shape: Option<TensorShape>,
-    #[prost(bytes = "vec", tag = "4")]
-    pub tensor_content: Vec<u8>,
     #[prost(float, repeated, tag = "5")]
     pub float_val: Vec<f32>,
     #[prost(double, repeated, tag = "6")]
     pub double_val: Vec<f64>,
-    #[prost(int32, repeated, tag = "7")]
-    pub int_val: Vec<i32>,
     #[prost(bytes = "vec", repeated, tag = "8")]
     pub string_val: Vec<Vec<u8>>,
-    #[prost(int64, repeated, tag = "10")]
-    pub int64_val: Vec<i64>,
-    #[prost(bool, repeated, tag = "11")]
-    pub bool_val: Vec<bool>,
-    /// The bit patterns of float16 and bfloat16.
-    #[prost(int32, repeated, tag = "13")]
-    pub half_val: Vec<i32>,
-    #[prost(uint32, repeated, tag = "16")]
-    pub uint32_val: Vec<u32>,
-    #[prost(uint64, repeated, tag = "17")]
-    pub uint64_val: Vec<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -11,6 +11,7 @@ pub const COUNTER_END: u64 = 1_000_000;
 const PREFIX: &str = "events.out.tfevents.";
 const SECONDS_DIGITS: usize = 10;
 const COUNTER_DIGITS: usize = 6;
+const TOKEN_DIGITS: usize = 8;
 
 /// The part of a name before the counter. `origin` tells this writer from all others.
 pub fn stem(seconds: u64, origin: &str) -> String {
@@ -35,6 +36,17 @@ pub fn stem_for_copies<'a>(name: &'a str, after: &str, token: &str) -> Option<(S
     let seconds = seconds_of(name)?.max(earliest);
     let (origin, suffix) = origin_and_suffix(name.get(PREFIX.len() + SECONDS_DIGITS + 1..)?)?;
     Some((stem(seconds, &format!("{origin}.{token}")), suffix))
+}
+
+/// For a name with a stem from [`stem_for_copies`], that stem. The files that share it are the
+/// pieces of one log, and each goes on where the one before ends.
+pub fn series_of(name: &str) -> Option<&str> {
+    name.match_indices('.').find_map(|(dot, _)| {
+        let (stem, counter) = (&name[..dot], name[dot + 1..].get(..COUNTER_DIGITS)?);
+        let (_, token) = stem.rsplit_once('.')?;
+        let is_token = token.len() == TOKEN_DIGITS && token.bytes().all(|b| b.is_ascii_hexdigit());
+        (is_token && counter.bytes().all(|b| b.is_ascii_digit())).then_some(stem)
+    })
 }
 
 /// Splits at the counter. Both sides may have dots, but the origin ends in a process id.

@@ -1,7 +1,7 @@
 //! An event and its values, borrowed from a record. Payloads stay encoded until someone wants them.
 
 use super::messages::SESSION_START;
-use super::wire::{self, Malformed, Wire, key, take_field};
+use super::wire::{self, Malformed, Wire, key, take_field, text};
 use crate::Result;
 
 /// What an event is for.
@@ -73,10 +73,25 @@ pub struct MetadataView<'a> {
     pub data_class: u64,
 }
 
+/// Why a record gives no event.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unparsed {
+    /// It is not an `Event`.
+    Malformed,
+    /// There is no memory for its list of values.
+    OutOfMemory,
+}
+
+impl From<Malformed> for Unparsed {
+    fn from(_: Malformed) -> Self {
+        Self::Malformed
+    }
+}
+
 impl<'a> EventView<'a> {
     /// Parses an event, and puts its values in place of what `values` held.
     #[inline(always)]
-    pub fn parse(encoded: &'a [u8], values: &mut Vec<ValueView<'a>>) -> Result<Self, Malformed> {
+    pub fn parse(encoded: &'a [u8], values: &mut Vec<ValueView<'a>>) -> Result<Self, Unparsed> {
         values.clear();
         match Self::plain_scalar(encoded) {
             Some((event, value)) => {
@@ -114,7 +129,7 @@ impl<'a> EventView<'a> {
         (number_key == key(2, 5)).then_some((event, value))
     }
 
-    fn parse_fields(encoded: &'a [u8], values: &mut Vec<ValueView<'a>>) -> Result<Self, Malformed> {
+    fn parse_fields(encoded: &'a [u8], values: &mut Vec<ValueView<'a>>) -> Result<Self, Unparsed> {
         let (mut wall_time, mut step, mut purpose) = (0.0, 0, Purpose::Other);
         let mut rest = encoded;
         while !rest.is_empty() {
@@ -125,7 +140,7 @@ impl<'a> EventView<'a> {
                     purpose = Purpose::Summary;
                     while !summary.is_empty() {
                         if let (1, Wire::Bytes(value)) = take_field(&mut summary)? {
-                            values.try_reserve(1).map_err(|_| Malformed)?;
+                            values.try_reserve(1).map_err(|_| Unparsed::OutOfMemory)?;
                             values.push(ValueView::parse(value)?);
                         }
                     }
@@ -146,6 +161,12 @@ impl<'a> EventView<'a> {
         })
     }
 
+    /// The program that a header names as its writer.
+    pub fn writer(&self) -> Option<&'a str> {
+        let source = wire::last(self.encoded, 10).ok()??;
+        text(wire::last(source, 1).ok()??).ok()
+    }
+
     /// This event with another time, and with `values`, which are encoded, as its summary.
     pub fn edited(&self, wall_time: f64, values: &[impl AsRef<[u8]>]) -> Result<Vec<u8>> {
         let mut event = vec![key(1, 1)];
@@ -160,6 +181,12 @@ impl<'a> EventView<'a> {
         }
         Ok(event)
     }
+}
+
+/// Whether this version makes TensorBoard's Python readers trust markers, not the order of steps.
+pub(crate) fn is_current(version: &str) -> bool {
+    let number = version.rsplit("brain.Event:").next();
+    number.is_some_and(|number| number.parse().is_ok_and(|number: f64| number >= 2.0))
 }
 
 /// The contents of a message that has nothing but one short field of this number.
@@ -266,16 +293,6 @@ impl<'a> MetadataView<'a> {
         }
         Ok(view)
     }
-}
-
-#[inline(always)]
-fn text(bytes: &[u8]) -> Result<&str, Malformed> {
-    // On a short tag, this test is much quicker than the general one.
-    if bytes.is_ascii() {
-        // SAFETY: ASCII is UTF-8.
-        return Ok(unsafe { str::from_utf8_unchecked(bytes) });
-    }
-    str::from_utf8(bytes).map_err(|_| Malformed)
 }
 
 /// Checks a message that we have no use for: protobuf refuses the whole event if it is malformed.

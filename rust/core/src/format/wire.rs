@@ -1,7 +1,7 @@
 //! Protobuf's wire format: a message is a series of numbered fields, in any order.
 //!
-//! The reader walks the outer messages itself. Decoding them into structs would allocate for each
-//! event, and would lose the unknown fields that an edited record must keep.
+//! The reader walks the messages itself. Decoding them into structs would allocate for each event,
+//! abort when memory runs out, and lose the unknown fields that an edited record must keep.
 
 use crate::Result;
 use crate::error::{try_extend, try_grow};
@@ -40,6 +40,80 @@ pub fn take_field<'a>(message: &mut &'a [u8]) -> Result<(u32, Wire<'a>), Malform
         _ => return Err(Malformed),
     };
     Ok((key >> 3, contents))
+}
+
+/// The fields of `message`, up to and including the first fault.
+pub(crate) fn fields(
+    mut message: &[u8],
+) -> impl Iterator<Item = Result<(u32, Wire<'_>), Malformed>> {
+    std::iter::from_fn(move || {
+        (!message.is_empty()).then(|| take_field(&mut message).inspect_err(|_| message = &[]))
+    })
+}
+
+/// The contents of each field of this number that holds text, bytes or a message.
+pub(crate) fn repeated(
+    message: &[u8],
+    field: u32,
+) -> impl Iterator<Item = Result<&[u8], Malformed>> {
+    fields(message).filter_map(move |found| match found {
+        Ok((number, Wire::Bytes(bytes))) if number == field => Some(Ok(bytes)),
+        Ok(_) => None,
+        Err(fault) => Some(Err(fault)),
+    })
+}
+
+/// The last of [`repeated`], which is the one that counts for a field that is not repeated.
+pub(crate) fn last(message: &[u8], field: u32) -> Result<Option<&[u8]>, Malformed> {
+    repeated(message, field).last().transpose()
+}
+
+/// How a field encodes its numbers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Number {
+    Varint,
+    Fixed32,
+    Fixed64,
+}
+
+/// Visits the bits of each number in a field, whether they are packed or not.
+#[inline(always)]
+pub(crate) fn for_each_number(
+    message: &[u8],
+    field: u32,
+    encoding: Number,
+    mut visit: impl FnMut(u64),
+) -> Result<(), Malformed> {
+    for found in fields(message) {
+        match (found?, encoding) {
+            ((number, _), _) if number != field => {}
+            ((_, Wire::Varint(bits)), Number::Varint)
+            | ((_, Wire::Fixed64(bits)), Number::Fixed64) => visit(bits),
+            ((_, Wire::Fixed32(bits)), Number::Fixed32) => visit(bits.into()),
+            ((_, Wire::Bytes(mut packed)), _) => {
+                while !packed.is_empty() {
+                    visit(match encoding {
+                        Number::Varint => take_varint(&mut packed)?,
+                        Number::Fixed32 => u32::from_le_bytes(take_array(&mut packed)?).into(),
+                        Number::Fixed64 => u64::from_le_bytes(take_array(&mut packed)?),
+                    });
+                }
+            }
+            _ => return Err(Malformed),
+        }
+    }
+    Ok(())
+}
+
+/// The contents of a field of text.
+#[inline(always)]
+pub(super) fn text(bytes: &[u8]) -> Result<&str, Malformed> {
+    // On a short tag, this test is much quicker than the general one.
+    if bytes.is_ascii() {
+        // SAFETY: ASCII is UTF-8.
+        return Ok(unsafe { str::from_utf8_unchecked(bytes) });
+    }
+    str::from_utf8(bytes).map_err(|_| Malformed)
 }
 
 #[inline(always)]

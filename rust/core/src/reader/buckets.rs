@@ -1,59 +1,101 @@
 //! Turns the two forms of a histogram record back into a [`Histogram`].
 
-use super::points::Point;
-use crate::format::messages::{HistogramProto, TensorProto};
-use crate::format::tensor::Unusable;
+use super::room::require_room;
+use crate::Result;
+use crate::error::try_with_capacity;
+use crate::format::messages::HistogramProto;
+use crate::format::tensor::{TensorView, Unusable};
+use crate::format::wire::{self, Number, Wire};
 use crate::histogram::{DEFAULT_EDGES, Histogram, Stats};
 
-/// A histogram as its record has it.
-pub(super) enum Buckets {
-    /// Statistics, right edges and counts.
-    Legacy(HistogramProto),
+const LIMITS_FIELD: u32 = 6;
+const COUNTS_FIELD: u32 = 7;
+/// The most memory that a bucket takes on its way into a [`Histogram`].
+const BYTES_A_BUCKET: usize = 64;
+
+/// A histogram as its record has it, known to be well-formed.
+pub(super) enum Buckets<'a> {
+    /// An encoded `HistogramProto`, and how many buckets it has.
+    Legacy(&'a [u8], usize),
     /// The left edge, right edge and count of each bucket.
-    Rows(Vec<[f64; 3]>),
+    Rows(TensorView<'a>),
 }
 
-impl Buckets {
-    pub fn legacy(record: HistogramProto) -> Result<Self, Unusable> {
-        if record.bucket_limit.len() != record.bucket.len() {
-            return Err("the histogram does not have as many limits as counts");
+impl<'a> Buckets<'a> {
+    pub fn legacy(encoded: &'a [u8]) -> Result<Self, Unusable> {
+        let (mut limits, mut counts) = (0, 0);
+        wire::for_each_number(encoded, LIMITS_FIELD, Number::Fixed64, |_| limits += 1)?;
+        wire::for_each_number(encoded, COUNTS_FIELD, Number::Fixed64, |_| counts += 1)?;
+        if limits != counts {
+            return Err(Unusable(
+                "the histogram does not have as many limits as counts",
+            ));
         }
-        Ok(Self::Legacy(record))
+        let is_double = |field: &(u32, Wire)| matches!(field, (6.., _) | (_, Wire::Fixed64(_)));
+        if !wire::fields(encoded)
+            .flatten()
+            .all(|field| is_double(&field))
+        {
+            return Err(wire::Malformed.into());
+        }
+        Ok(Self::Legacy(encoded, counts))
     }
 
-    pub fn of_tensor(tensor: &TensorProto) -> Result<Self, Unusable> {
-        let numbers = tensor.numbers()?;
-        if !numbers.is_empty() && !tensor.shape().skip(1).eq([3]) {
-            return Err("a histogram's tensor does not have three columns");
+    pub fn of_tensor(tensor: TensorView<'a>) -> Result<Self, Unusable> {
+        tensor.for_each_number(drop)?;
+        if tensor.len > 0 && (tensor.rank, tensor.columns) != (2, 3) {
+            return Err(Unusable("a histogram's tensor does not have three columns"));
         }
-        Ok(Self::Rows(numbers.as_chunks().0.to_vec()))
+        Ok(Self::Rows(tensor))
     }
 
     /// The rows that TensorBoard draws: `min` is the first left edge and `max` the last right one.
-    pub fn into_rows(self) -> Vec<[f64; 3]> {
-        match self {
-            Self::Rows(rows) => rows,
-            Self::Legacy(record) => {
+    pub fn to_rows(&self) -> Result<Vec<[f64; 3]>> {
+        let mut rows = self.require_room().and_then(try_with_capacity)?;
+        match *self {
+            Self::Rows(tensor) => {
+                rows.resize(tensor.len / 3, [0.0; 3]);
+                let mut cells = rows.as_flattened_mut().iter_mut();
+                // `of_tensor` has seen that this succeeds.
+                _ = tensor.for_each_number(|x| cells.next().into_iter().for_each(|cell| *cell = x));
+            }
+            Self::Legacy(encoded, len) => {
+                let record = decoded(encoded, len);
                 let inner = record.bucket_limit.split_last().map_or(&[][..], |s| s.1);
                 let lefts = [&record.min].into_iter().chain(inner);
                 let rights = inner.iter().chain([&record.max]);
-                let rows = lefts.zip(rights).zip(&record.bucket);
-                rows.map(|((&left, &right), &count)| [left, right, count])
-                    .collect()
+                let all = lefts.zip(rights).zip(&record.bucket);
+                rows.extend(all.map(|((&left, &right), &count)| [left, right, count]));
             }
         }
+        Ok(rows)
     }
 
-    pub fn into_point(self) -> Point {
-        let exact = match &self {
-            Self::Legacy(record) => of_legacy(record),
-            Self::Rows(rows) => of_rows(rows),
-        };
-        exact.map_or_else(
-            || Point::Buckets(self.into_rows()),
-            |histogram| Point::Histogram(histogram.into()),
-        )
+    /// `None` unless the counts are whole and the edges ascend.
+    pub fn to_histogram(&self) -> Result<Option<Histogram>> {
+        self.require_room()?;
+        Ok(match *self {
+            Self::Legacy(encoded, len) => of_legacy(&decoded(encoded, len)),
+            Self::Rows(_) => of_rows(&self.to_rows()?),
+        })
     }
+
+    /// Returns the number of buckets.
+    fn require_room(&self) -> Result<usize> {
+        let len = match *self {
+            Self::Legacy(_, len) => len,
+            Self::Rows(tensor) => tensor.len / 3,
+        };
+        require_room(size_of::<Histogram>() + len.saturating_mul(BYTES_A_BUCKET)).map(|()| len)
+    }
+}
+
+/// A record that [`Buckets::legacy`] has accepted, with `len` buckets.
+fn decoded(encoded: &[u8], len: usize) -> HistogramProto {
+    let mut record = HistogramProto::default();
+    (record.bucket_limit, record.bucket) = (Vec::with_capacity(len), Vec::with_capacity(len));
+    _ = prost::Message::merge(&mut record, encoded);
+    record
 }
 
 fn of_legacy(record: &HistogramProto) -> Option<Histogram> {

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::Result;
+use super::room::{push, require_room};
 use crate::format::tensor::Unusable;
 use crate::format::views::{MetadataView, PayloadView, ValueView};
+use crate::{Error, Result};
 
 /// Decides something about a tag, when a run first has it.
 pub type Choose<T> = Box<dyn FnMut(&str) -> Result<T> + Send + Sync>;
@@ -70,15 +71,15 @@ impl Kind {
     }
 }
 
-/// Values of one tag that were left out, although their records are intact.
+/// The values of one tag and one kind that a reader leaves out, although their records are intact.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Unreadable {
+pub struct LeftOut {
     /// Their tag.
-    pub tag: String,
-    /// How many they are.
-    pub count: u64,
-    /// What is wrong with the first.
-    pub reason: Unusable,
+    pub tag: Arc<str>,
+    /// How many a restart superseded.
+    pub superseded: u64,
+    /// How many cannot be used, and what is wrong with the first.
+    pub unusable: Option<(u64, Unusable)>,
 }
 
 /// The values of one tag and one kind, and what a sink knows about them.
@@ -88,6 +89,7 @@ pub(super) struct Series<T> {
     pub tag_number: usize,
     pub kind: Kind,
     pub state: T,
+    pub superseded: u64,
     refused: Option<(u64, Unusable)>,
 }
 
@@ -134,7 +136,7 @@ impl<T> Catalog<T> {
         value: &ValueView,
         start: impl FnOnce(Kind) -> Result<T>,
     ) -> Result<usize> {
-        let tag_number = self.number_of(value.tag);
+        let tag_number = self.number_of(value.tag)?;
         let tag = &mut self.tags[tag_number];
         if tag.declared.is_none() {
             tag.declared = value.metadata().as_ref().map(Kind::declared_by);
@@ -150,13 +152,15 @@ impl<T> Catalog<T> {
         if let Some(number) = tag.series[kind as usize] {
             return Ok(number);
         }
-        self.series.push(Series {
+        let series = Series {
             tag: Arc::clone(&tag.name),
             tag_number,
             kind,
             state: start(kind)?,
+            superseded: 0,
             refused: None,
-        });
+        };
+        push(&mut self.series, series)?;
         Ok(*tag.series[kind as usize].insert(self.series.len() - 1))
     }
 
@@ -165,40 +169,55 @@ impl<T> Catalog<T> {
         for tag in &mut self.tags {
             (tag.declared, tag.implied) = (None, None);
         }
+        for series in &mut self.series {
+            (series.superseded, series.refused) = (0, None);
+        }
     }
 
-    pub fn unreadable(&self) -> Vec<Unreadable> {
-        let of = |series: &Series<T>| {
-            let ((count, reason), tag) = (series.refused?, series.tag.to_string());
-            Some(Unreadable { tag, count, reason })
-        };
-        self.series.iter().filter_map(of).collect()
+    pub fn left_out(&self) -> Result<Vec<LeftOut>> {
+        let mut all = Vec::new();
+        for series in &self.series {
+            if series.superseded > 0 || series.refused.is_some() {
+                let left_out = LeftOut {
+                    tag: Arc::clone(&series.tag),
+                    superseded: series.superseded,
+                    unusable: series.refused,
+                };
+                push(&mut all, left_out)?;
+            }
+        }
+        Ok(all)
     }
 
     #[inline(always)]
-    fn number_of(&mut self, name: &str) -> usize {
+    fn number_of(&mut self, name: &str) -> Result<usize> {
         self.previous = match self.tags.get(self.previous) {
             Some(previous) if *self.tags[previous.follower].name == *name => previous.follower,
-            _ => self.look_up(name),
+            _ => self.look_up(name)?,
         };
-        self.previous
+        Ok(self.previous)
     }
 
-    fn look_up(&mut self, name: &str) -> usize {
+    fn look_up(&mut self, name: &str) -> Result<usize> {
         let number = self.numbers.get(name).copied().unwrap_or(self.tags.len());
         if number == self.tags.len() {
+            let reserved = self.numbers.try_reserve(1);
+            reserved
+                .map_err(|_| Error::OutOfMemory(2 * number * size_of::<(Arc<str>, usize)>()))?;
+            require_room(name.len())?;
             let name = Arc::from(name);
-            self.numbers.insert(Arc::clone(&name), number);
-            self.tags.push(Tag {
-                name,
+            let tag = Tag {
+                name: Arc::clone(&name),
                 declared: None,
                 implied: None,
                 series: Default::default(),
                 follower: number,
-            });
+            };
+            push(&mut self.tags, tag)?;
+            self.numbers.insert(name, number);
         }
         self.tags[self.previous].follower = number;
-        number
+        Ok(number)
     }
 }
 

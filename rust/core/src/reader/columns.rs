@@ -1,20 +1,22 @@
 //! Collects the points of one kind, run after run.
 
 use std::mem;
+use std::sync::Arc;
 
-use super::catalog::{Catalog, Choose, Kind, Unreadable};
+use super::catalog::{Catalog, Choose, Kind, LeftOut};
 use super::cursor::{Record, Sink};
+use super::cuts::Moment;
 use super::points::{Decoded, Point, decode};
-use super::restarts::{Cuts, Steps};
-use crate::error::try_grow;
-use crate::format::views::{EventView, Purpose};
+use super::restarts::{Fate, History};
+use super::room::push;
+use crate::format::views::EventView;
 use crate::{Error, Result};
 
 /// Points in the order in which they were logged.
 #[derive(Debug, Default)]
 pub struct Rows {
     /// The tags that `tags` counts through. Each run adds its own.
-    pub names: Vec<String>,
+    pub names: Vec<Arc<str>>,
     /// For each row, an index into `names`.
     pub tags: Vec<u32>,
     /// For each row, its step.
@@ -25,8 +27,6 @@ pub struct Rows {
     pub numbers: Vec<f64>,
     /// For each row of another kind, its value.
     pub points: Vec<Point>,
-    /// How many points were left out because a restart replaced them.
-    pub superseded: usize,
 }
 
 /// The sink behind `tallyboard.reader`.
@@ -35,10 +35,18 @@ pub struct Columns {
     wanted: Choose<bool>,
     keep_superseded: bool,
     rows: Rows,
-    run_start: usize,
-    /// A series that is not wanted has no state.
-    catalog: Catalog<Option<Steps>>,
-    markers: Cuts,
+    run: Run,
+}
+
+/// What is known of the run that is being read. A point's position is the number of its row.
+#[derive(Default)]
+struct Run {
+    first_row: usize,
+    /// A series' state says whether it is wanted.
+    catalog: Catalog<bool>,
+    history: History,
+    /// The first row of each stretch of rows from one session, and that session.
+    stretches: Vec<(usize, usize)>,
 }
 
 impl Columns {
@@ -49,33 +57,42 @@ impl Columns {
             wanted,
             keep_superseded,
             rows: Rows::default(),
-            run_start: 0,
-            catalog: Catalog::default(),
-            markers: Cuts::default(),
+            run: Run::default(),
         }
     }
 
-    /// Ends a run. Returns how many rows it added, and the values that could not become rows.
-    pub fn end_run(&mut self) -> (usize, Vec<Unreadable>) {
-        let (catalog, markers) = (mem::take(&mut self.catalog), mem::take(&mut self.markers));
-        let mut steps = catalog.series.iter().flat_map(|series| &series.state);
-        let rows = &mut self.rows;
-        if !markers.is_empty() || steps.any(|steps| !steps.cuts.is_empty()) {
-            let first_name = rows.names.len();
-            rows.retain_from(self.run_start, |row, tag, step| {
-                let steps = catalog.series[tag - first_name].state.as_ref();
-                markers.spare(row, step) && steps.is_none_or(|steps| steps.cuts.spare(row, step))
+    /// Ends a run. Returns how many rows it added, and the values that did not become rows.
+    pub fn end_run(&mut self) -> Result<(usize, Vec<LeftOut>)> {
+        let (mut run, rows) = (mem::take(&mut self.run), &mut self.rows);
+        let verdict = run.history.into_verdict()?;
+        if !self.keep_superseded && verdict.may_supersede() {
+            let (mut stretches, mut session) = (run.stretches.into_iter().peekable(), 0);
+            rows.retain_from(run.first_row, |rows, row| {
+                while let Some(stretch) = stretches.next_if(|&(first, _)| first <= row) {
+                    session = stretch.1;
+                }
+                let series = rows.tags[row] as usize - rows.names.len();
+                let point = Moment {
+                    session,
+                    position: row as u64,
+                    step: rows.steps[row],
+                    time: rows.times[row],
+                };
+                let is_kept = verdict.fate(series, &point) == Fate::Kept;
+                run.catalog.series[series].superseded += u64::from(!is_kept);
+                is_kept
             });
         }
-        let names = catalog.series.iter().map(|series| series.tag.to_string());
-        rows.names.extend(names);
-        let added = rows.tags.len() - mem::replace(&mut self.run_start, rows.tags.len());
-        (added, catalog.unreadable())
+        for series in &run.catalog.series {
+            push(&mut rows.names, Arc::clone(&series.tag))?;
+        }
+        self.run.first_row = rows.tags.len();
+        Ok((rows.tags.len() - run.first_row, run.catalog.left_out()?))
     }
 
     /// Hands over the rows of all runs. The last one must have been ended.
     pub fn take_rows(&mut self) -> Rows {
-        (self.run_start, self.catalog, self.markers) = Default::default();
+        self.run = Run::default();
         mem::take(&mut self.rows)
     }
 }
@@ -83,38 +100,29 @@ impl Columns {
 impl Sink for Columns {
     #[inline(always)]
     fn take(&mut self, record: &Record<'_>) -> Result<()> {
-        let (event, rows) = (&record.event, &mut self.rows);
-        if matches!(event.purpose, Purpose::Restart) && !self.keep_superseded {
-            self.markers.add(rows.tags.len() as u64, event.step);
-        }
+        let (event, rows, run) = (&record.event, &mut self.rows, &mut self.run);
+        let at = run.history.sessions.see(record, rows.tags.len() as u64)?;
         for value in record.values {
-            let number = self.catalog.file(value, |kind| {
-                Ok((kind == self.kind && (self.wanted)(value.tag)?).then(Steps::default))
-            })?;
-            let series = &mut self.catalog.series[number];
-            let Some(steps) = &mut series.state else {
+            let is_wanted = |kind| Ok(kind == self.kind && (self.wanted)(value.tag)?);
+            let number = run.catalog.file(value, is_wanted)?;
+            let series = &mut run.catalog.series[number];
+            if !series.state {
                 continue;
-            };
-            let decoded = match decode(self.kind, value) {
-                Ok(decoded) => decoded,
-                Err(reason) => {
-                    series.refuse(reason);
-                    continue;
+            }
+            run.history.note(number, self.kind, &at)?;
+            if run.stretches.last().map_or(0, |last| last.1) != at.session {
+                push(&mut run.stretches, (rows.tags.len(), at.session))?;
+            }
+            match decode(self.kind, value) {
+                Ok(Decoded::Number(value)) => {
+                    push(&mut rows.numbers, value)?;
+                    rows.add(number, event)?;
                 }
-            };
-            if !self.keep_superseded {
-                steps.note(rows.tags.len() as u64, event.step);
-            }
-            if let Decoded::Number(value) = decoded {
-                try_grow(&mut rows.numbers, 1)?;
-                rows.add(number, event)?;
-                rows.numbers.push(value);
-                continue;
-            }
-            for point in decoded.into_points() {
-                try_grow(&mut rows.points, 1)?;
-                rows.add(number, event)?;
-                rows.points.push(point);
+                Ok(decoded) => decoded.for_each_point(|point| {
+                    push(&mut rows.points, point)?;
+                    rows.add(number, event)
+                })?,
+                Err(reason) => series.refuse(reason),
             }
         }
         Ok(())
@@ -126,20 +134,17 @@ impl Rows {
     fn add(&mut self, series: usize, event: &EventView) -> Result<()> {
         let tag = u32::try_from(self.names.len() + series);
         let tag = tag.map_err(|_| Error::invalid("the logs have over 2^32 tags"))?;
-        try_grow(&mut self.tags, 1)?;
-        try_grow(&mut self.steps, 1)?;
-        try_grow(&mut self.times, 1)?;
-        self.tags.push(tag);
-        self.steps.push(event.step);
-        self.times.push(event.wall_time);
-        Ok(())
+        push(&mut self.steps, event.step)?;
+        push(&mut self.times, event.wall_time)?;
+        // This column is the last to grow, because its length counts the rows.
+        push(&mut self.tags, tag)
     }
 
-    /// In place, so that a restart costs no memory. `keep` gets a row's number, tag and step.
-    fn retain_from(&mut self, start: usize, keep: impl Fn(u64, usize, i64) -> bool) {
+    /// In place, so that a restart costs no memory. `keep` gets each row's number in turn.
+    fn retain_from(&mut self, start: usize, mut keep: impl FnMut(&Self, usize) -> bool) {
         let mut kept = start;
         for row in start..self.tags.len() {
-            if keep(row as u64, self.tags[row] as usize, self.steps[row]) {
+            if keep(self, row) {
                 self.tags[kept] = self.tags[row];
                 self.steps[kept] = self.steps[row];
                 self.times[kept] = self.times[row];
@@ -150,7 +155,6 @@ impl Rows {
                 kept += 1;
             }
         }
-        self.superseded += self.tags.len() - kept;
         self.tags.truncate(kept);
         self.steps.truncate(kept);
         self.times.truncate(kept);

@@ -1,8 +1,9 @@
 //! A place in one event file, and the way past damage.
 
-use crate::Result;
+use super::room::push;
 use crate::format::record::{self, FOOTER, HEADER};
-use crate::format::views::{EventView, ValueView};
+use crate::format::views::{EventView, Purpose, Unparsed, ValueView};
+use crate::{Error, Result};
 
 /// Protobuf cannot address more, so a longer record is not an event.
 const LONGEST: usize = i32::MAX as usize;
@@ -17,6 +18,12 @@ const ALWAYS_TRIED: usize = 1 << 10;
 /// A record with two valid checksums and a well-formed event.
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
+    /// The number of its file.
+    pub file: usize,
+    /// The same, unless the file is a later piece of a log. Then the number of the first piece.
+    pub first_piece: usize,
+    /// Whether no byte of the file comes before it.
+    pub starts_file: bool,
     /// The bytes in the file, framing included.
     pub framed: &'a [u8],
     /// The event.
@@ -51,6 +58,8 @@ pub enum Cause {
 /// Bytes that were skipped. Reading went on behind them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Damage {
+    /// The number of their file.
+    pub file: usize,
     /// Where they start.
     pub offset: u64,
     /// How many they are.
@@ -61,7 +70,9 @@ pub struct Damage {
 
 /// The state of reading one file. It holds none of the file's bytes.
 #[derive(Debug, Default)]
-pub struct Cursor {
+pub(super) struct Cursor {
+    file: usize,
+    pub first_piece: usize,
     offset: u64,
     wanted: usize,
     /// Where the bytes began that are being skipped.
@@ -70,6 +81,8 @@ pub struct Cursor {
     reported: Option<u64>,
     wasted: u64,
     torn: u64,
+    /// Whether the file has given a record.
+    pub has_records: bool,
 }
 
 enum Next<'a> {
@@ -80,6 +93,14 @@ enum Next<'a> {
 }
 
 impl Cursor {
+    pub fn new(file: usize, first_piece: usize) -> Self {
+        Self {
+            file,
+            first_piece,
+            ..Self::default()
+        }
+    }
+
     /// Where in the file the next window must start.
     pub fn offset(&self) -> u64 {
         self.offset
@@ -96,14 +117,20 @@ impl Cursor {
         self.torn
     }
 
-    /// Gives `sink` the records in `window`, and returns the damage that ends in it.
+    /// Gives `sink` the records in `window`, and adds the damage that ends in it to `damage`.
+    ///
+    /// Stops before a summary or marker whose wall time is after `until`, and returns that time.
+    /// Headers and graphs never wait, because they have the clock's time even where a program gives
+    /// its points other times.
     pub fn feed(
         &mut self,
         mut window: &[u8],
         file_size: u64,
+        until: f64,
         sink: &mut impl Sink,
-    ) -> Result<Vec<Damage>> {
-        let (mut damage, mut values) = (Vec::new(), Vec::new());
+        damage: &mut Vec<Damage>,
+    ) -> Result<Option<f64>> {
+        let mut values = Vec::new();
         let in_file = |offset| usize::try_from(file_size.saturating_sub(offset));
         loop {
             let left = in_file(self.offset).unwrap_or(usize::MAX);
@@ -111,26 +138,35 @@ impl Cursor {
                 Next::Record(framed, data) => match EventView::parse(data, &mut values) {
                     Ok(event) => {
                         if let Some((start, cause)) = self.skipping.take() {
-                            damage.extend(self.report(start, self.offset, cause));
+                            self.report(start, self.offset, cause, damage)?;
                         }
+                        if event.wall_time > until
+                            && matches!(event.purpose, Purpose::Summary | Purpose::Restart)
+                        {
+                            return Ok(Some(event.wall_time));
+                        }
+                        self.has_records = true;
                         sink.take(&Record {
+                            file: self.file,
+                            first_piece: self.first_piece,
+                            starts_file: self.offset == 0,
                             framed,
                             event,
                             values: &values,
                         })?;
                         (framed.len(), None)
                     }
-                    Err(_) => (framed.len(), Some(Cause::Malformed)),
+                    Err(Unparsed::Malformed) => (framed.len(), Some(Cause::Malformed)),
+                    Err(Unparsed::OutOfMemory) => {
+                        return Err(Error::OutOfMemory(2 * size_of_val(&values[..])));
+                    }
                 },
                 Next::Skip(size, cause) => (size, Some(cause)),
                 Next::Need(size) => {
                     self.wanted = size;
-                    return Ok(damage);
+                    return Ok(None);
                 }
-                Next::End => {
-                    damage.extend(self.end(file_size));
-                    return Ok(damage);
-                }
+                Next::End => return self.end(file_size, damage).map(|()| None),
             };
             if let Some(cause) = fault {
                 self.skipping.get_or_insert((self.offset, cause));
@@ -195,23 +231,27 @@ impl Cursor {
     }
 
     /// Steps back to the end of the last good record, from where a longer file is read on.
-    fn end(&mut self, file_size: u64) -> Option<Damage> {
+    fn end(&mut self, file_size: u64, damage: &mut Vec<Damage>) -> Result<()> {
         let (start, cause) = self.skipping.take().unwrap_or((self.offset, Cause::Torn));
         (self.offset, self.wanted, self.wasted, self.torn) = (start, 0, 0, 0);
         if cause == Cause::Torn {
             self.torn = file_size.saturating_sub(start);
-            return None;
+            return Ok(());
         }
-        self.report(start, file_size, cause)
+        self.report(start, file_size, cause, damage)
     }
 
-    fn report(&mut self, offset: u64, end: u64, cause: Cause) -> Option<Damage> {
-        let size = end.saturating_sub(offset);
-        (self.reported.replace(offset) != Some(offset)).then_some(Damage {
+    fn report(&mut self, offset: u64, end: u64, cause: Cause, all: &mut Vec<Damage>) -> Result<()> {
+        if self.reported.replace(offset) == Some(offset) {
+            return Ok(());
+        }
+        let damage = Damage {
+            file: self.file,
             offset,
-            size,
+            size: end.saturating_sub(offset),
             cause,
-        })
+        };
+        push(all, damage)
     }
 }
 
