@@ -379,8 +379,10 @@ impl EventLog {
     #[cold]
     fn warn_of_deletion(&self, py: Python) -> PyResult<()> {
         let directory = self.directory.display();
-        let message =
-            format!("the event file in {directory} was deleted; logging goes on in a new one");
+        let message = format!(
+            "the event file in {directory} was deleted; logging goes on in a new one, \
+             without the earlier events"
+        );
         PyErr::warn(
             py,
             &py.get_type::<TallyboardWarning>(),

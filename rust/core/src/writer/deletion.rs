@@ -63,6 +63,9 @@ impl Unconfirmed {
 /// How many of the file's last bytes may have been written in vain; `None` if the file is fine.
 fn lost_bytes(handle: &mut Handle, is_local: bool) -> Option<u64> {
     let gone = os::is_gone(&handle.path);
+    if !gone && handle.with_open(os::is_known_to_be_linked) == Some(true) {
+        return None;
+    }
     let Some(open) = handle.metadata() else {
         return gone.then_some(u64::MAX);
     };

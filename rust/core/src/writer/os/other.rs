@@ -67,6 +67,10 @@ pub fn is_mount_point(_path: &Path) -> io::Result<bool> {
     Ok(false)
 }
 
+pub fn is_known_to_be_linked(_file: &File) -> bool {
+    false
+}
+
 /// Unknown here, so that a file whose name is gone counts as deleted.
 pub fn is_unlinked(_file: &Metadata) -> bool {
     true

@@ -162,7 +162,7 @@ pub fn is_refusal_to_append(error: &io::Error) -> bool {
 
 /// Whether `path` is known not to exist.
 pub fn is_gone(path: &Path) -> bool {
-    // Not `stat`: on NFS, asking for a file's size first sends its unwritten data to the server.
+    // Not `stat`: on NFS, asking for a file's times first sends its unwritten data to the server.
     std::ffi::CString::new(path.as_os_str().as_bytes()).is_ok_and(|path| {
         // SAFETY: `path` is a NUL-terminated string that outlives the call.
         let failed = unsafe { libc::access(path.as_ptr(), libc::F_OK) } != 0;
@@ -178,6 +178,46 @@ pub fn is_mount_point(path: &Path) -> io::Result<bool> {
     Ok(device != path.parent().unwrap_or(path).metadata()?.dev())
 }
 
+/// Whether an open file still has a name. Asks for the link count alone: `File::metadata` also asks
+/// for the times, and NFS sends a file's unwritten data to the server to learn those.
+#[cfg(target_os = "linux")]
+pub fn is_known_to_be_linked(file: &File) -> bool {
+    use std::os::fd::AsRawFd;
+
+    /// The kernel's `struct statx`. Older C libraries have neither that nor the function.
+    #[derive(Default)]
+    #[repr(C)]
+    struct Status {
+        answered: u32,
+        before: [u32; 3],
+        links: u32,
+        after: [u32; 3],
+        rest: [u64; 28],
+    }
+    const _: () = assert!(size_of::<Status>() == 256);
+    const STATX_NLINK: u32 = 4;
+
+    let (descriptor, mut status) = (file.as_raw_fd(), Status::default());
+    let (path, flags) = (c"".as_ptr(), libc::AT_EMPTY_PATH);
+    // SAFETY: the descriptor is open, `path` ends in NUL, and `status` has the kernel's size.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_statx,
+            descriptor,
+            path,
+            flags,
+            STATX_NLINK,
+            &raw mut status,
+        )
+    };
+    result == 0 && status.answered & STATX_NLINK != 0 && status.links > 0
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn is_known_to_be_linked(_file: &File) -> bool {
+    false
+}
+
 pub fn is_unlinked(file: &Metadata) -> bool {
     file.nlink() == 0
 }
@@ -189,4 +229,18 @@ pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
 /// A write sets both times, and a deletion only the time of change.
 pub fn was_changed_after_writing(file: &Metadata) -> bool {
     (file.ctime(), file.ctime_nsec()) > (file.mtime(), file.mtime_nsec())
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_link_count_tells_a_deleted_file() {
+        let path = std::env::temp_dir().join(format!("tallyboard-links-{}", std::process::id()));
+        let file = File::create(&path).unwrap();
+        assert!(is_known_to_be_linked(&file));
+        std::fs::remove_file(&path).unwrap();
+        assert!(!is_known_to_be_linked(&file));
+    }
 }
