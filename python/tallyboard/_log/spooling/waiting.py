@@ -1,8 +1,10 @@
 """How long `flush` may keep the training waiting."""
 
+import inspect
 import signal
 import sys
 import time
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -42,16 +44,30 @@ class WaitingBudget:
 def is_handling_a_signal() -> bool:
     """Whether a handler of a signal that ends jobs is among this thread's callers."""
     handlers = {code for number in _SIGNALS for code in _codes(signal.getsignal(number))}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code not in handlers and not _looks_like_a_handler(frame):
-        frame = frame.f_back
-    return frame is not None
+    frames = [sys._getframe(1)]
+    while frames[-1].f_back is not None:
+        frames.append(frames[-1].f_back)
+    if any(frame.f_code in handlers for frame in frames):
+        return True
+    # Some handlers restore the default before they flush. They are known by what they were given:
+    # the signal, and the frame that it interrupted. Reading a frame's variables keeps their values
+    # alive, tensors included, so that is done only where the frame below has an extra reference.
+    usual, *references = map(sys.getrefcount, frames)
+    return any(
+        count > usual and _was_given_a_signal(frame)
+        for frame, count in zip(frames, references, strict=False)
+    )
 
 
-def _looks_like_a_handler(frame: FrameType) -> bool:
-    """Some handlers restore the default before they flush. Their usual arguments give them away."""
-    last_two = frame.f_code.co_varnames[: frame.f_code.co_argcount][-2:]
-    return len(last_two) == 2 and "sig" in last_two[0] and "frame" in last_two[1]
+def _was_given_a_signal(frame: FrameType) -> bool:
+    arguments = inspect.getargvalues(frame)
+    given = [arguments.locals.get(name) for name in arguments.args]
+    if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+        given += rest
+    return any(
+        second is frame.f_back and type(first) is int and first in _SIGNALS
+        for first, second in pairwise(given)
+    )
 
 
 def _codes(handler: Any) -> list[CodeType]:
