@@ -270,7 +270,10 @@ class Facade:
         close: bool = True,
         walltime: float | None = None,
     ) -> None:
-        """Logs a matplotlib figure, or a list of equally large ones, through `add_image`."""
+        """Logs a matplotlib figure, or a list of equally large ones, through `add_image`.
+
+        An Axes, or an array of them, stands for its whole figure.
+        """
         with self._tb_call(self._tb_clean(tag), global_step, walltime):
             picture, dataformats = figures.render(figure, close)
         self.add_image(tag, picture, global_step, walltime, dataformats=dataformats)

@@ -307,6 +307,7 @@ class SummaryWriter(Facade):
             metrics = [(self._tb_clean(tag), value) for tag, value in metric_dict.items()]
             records = hparams.records(call, hparam_dict, dict(metrics), {}, hparams.plain)
             hparams.write(call, name, records if write_experiment else records[1:], 0, metrics)
+            hparams.warn_of_none(call, hparam_dict)
 
     def add_onnx_graph(self, onnx_model_file: Any) -> None:
         """Logs the graph of an ONNX file. Needs the `onnx` package."""

@@ -175,6 +175,7 @@ class SummaryWriter(Facade):
             records = hparams.records(call, hparam_dict, metric_dict, domains, to_plain)
             records = records if write_experiment else records[1:]
             hparams.write(call, run_name, records, call.step, metric_dict.items())
+            hparams.warn_of_none(call, hparam_dict)
 
     def add_onnx_graph(self, prototxt: Any) -> None:
         """Logs the graph of an ONNX file. Needs the `onnx` package."""

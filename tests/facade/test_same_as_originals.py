@@ -166,6 +166,7 @@ def test_custom_scalars(compare):
     compare(log)
 
 
+@pytest.mark.filterwarnings("ignore:.*that are None")
 def test_hparams(compare, flavour):
     settings = {"lr": 0.1, "n": 0, "adam": True, "off": False, "name": "é", "none": None}
     domains = {"lr": [0.1, 1.0], "adam": [True, False], "name": ["é", "b"], "n": []}

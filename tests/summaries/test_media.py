@@ -102,6 +102,7 @@ def test_a_meta_tensor_gives_a_warning(either, tmp_path):
     assert read_values(tmp_path) == []
 
 
+@pytest.mark.filterwarnings("ignore:.*a corner is NaN")
 def test_boxes_of_a_diverged_detector(either, tmp_path):
     boxes = np.array([[np.nan, 1, 5, 5], [-np.inf, 4, 1e30, 1e30]])
     with pytest.warns(TallyboardWarning, match="1 labels for 2 boxes"):
@@ -228,6 +229,7 @@ def test_tall_numpy_label_images(either, tmp_path):
     np.testing.assert_array_equal(sprite[3:, 2:, 0], images[3, 0])
 
 
+@pytest.mark.filterwarnings("ignore:.*has replaced an earlier one")
 def test_a_resumed_run_keeps_its_embeddings(kind, tmp_path):
     for steps in ([1, 2], [2, 3]):
         with kind(tmp_path) as writer:

@@ -46,7 +46,12 @@ def write(
         with converting:
             frames = frames.astype(np.float32)
     if not np.abs(frames).max() <= 1:
-        call.warn("clipped", "samples outside [-1, 1] were clipped, and any NaN is silence")
+        count = frames.size - np.count_nonzero(np.abs(frames) <= 1)
+        call.warn(
+            "clipped",
+            f"{count} samples outside [-1, 1] were clipped, and any NaN is silence; "
+            "divide the sound by its peak to keep it",
+        )
         frames = np.nan_to_num(frames.clip(-1, 1))
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:

@@ -97,6 +97,6 @@ def _warn_of_omissions(tag: Subject, values: Any, core: _native.Histogram, writt
     if not written and stats.num:
         first, *_, last = np.frombuffer(core.edges, np.float64).tolist()
         ranges = f"the values span [{stats.min}, {stats.max}] and the bins [{first}, {last}]"
-        tag.warn("out of range", f"nothing was logged: {ranges}")
+        tag.warn("out of range", f"nothing was logged: {ranges}, so all {stats.num} are outside")
     if arrays.is_complex(values):
-        tag.warn("complex", "the imaginary parts were left out")
+        tag.warn("complex", "the imaginary parts were left out; log abs() to see both parts")

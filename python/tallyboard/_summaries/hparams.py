@@ -78,6 +78,17 @@ def records(
     ]
 
 
+def warn_of_none(call: Subject, hparams: Mapping[Any, Any]) -> None:
+    """Says which hyperparameters `records` has left out, as the originals do."""
+    if names := [repr(name) for name, value in hparams.items() if value is None]:
+        listed = ", ".join(names)
+        call.warn(
+            f"None: {listed}",
+            f"hyperparameters that are None were left out, {len(names)} of {len(hparams)}: "
+            f"{listed}; to log them, pass the text 'None'",
+        )
+
+
 def check_mappings(hparams: object, metrics: object) -> None:
     """Refuses anything but two mappings."""
     if not (isinstance(hparams, Mapping) and isinstance(metrics, Mapping)):

@@ -45,7 +45,9 @@ def write_with_boxes(
     with converting:
         count = len(corners if labels is None else labels)
     if count != len(corners):
-        call.warn("labels", f"{count} labels for {len(corners)} boxes were left out")
+        call.warn(
+            "labels", f"{count} labels for {len(corners)} boxes were left out; give one for each"
+        )
         labels = None
     with converting:
         height, width = (
@@ -56,7 +58,7 @@ def write_with_boxes(
     pixels.warn_of_range(call, images)
     plain = pixels.tiled(pixels.native(images, narrowing), rows, columns)
     picture = Image.fromarray(plain)
-    _draw(picture, corners, [None] * len(corners) if labels is None else _in_order(labels))
+    _draw(picture, _drawable(call, corners, labels))
     picture = picture.resize((width, height), Image.Resampling.LANCZOS)
     # The originals record the size before rescaling.
     call.write_image(pixels.png(np.asarray(picture)), list(plain.shape))
@@ -81,16 +83,20 @@ def _corners(boxes: Any) -> list[list[float]]:
     return [row[:4] for row in array.real.tolist()]
 
 
-def _draw(picture: Any, corners: list[list[float]], labels: Any) -> None:
+def _drawable(call: Call, corners: list[list[float]], labels: Any) -> list[tuple[list[float], Any]]:
+    """Each box that has no NaN, with its label."""
+    labels = [None] * len(corners) if labels is None else _in_order(labels)
+    with converting:
+        boxes = [pair for pair in zip(corners, labels, strict=True) if not np.isnan(pair[0]).any()]
+    if left_out := len(corners) - len(boxes):
+        call.warn("NaN", f"{left_out} of {len(corners)} boxes were left out: a corner is NaN")
+    return boxes
+
+
+def _draw(picture: Any, boxes: list[tuple[list[float], Any]]) -> None:
     from PIL import ImageDraw, ImageFont
 
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default()
-    with converting:
-        boxes = [
-            (box, label)
-            for box, label in zip(corners, labels, strict=True)
-            if not np.isnan(box).any()
-        ]
     for box, label in boxes:
         # A diverged detector gives huge corners, which overflow Pillow's integers.
         left, top, right, bottom = (min(max(edge, -(2**20)), 2**20) for edge in box)

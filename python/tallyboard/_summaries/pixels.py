@@ -37,7 +37,9 @@ def native(pixels: NDArray[Any], narrowing: Narrowing) -> NDArray[Any]:
 
 
 def warn_of_range(subject: Subject, images: NDArray[Any]) -> None:
-    """Warns if NHWC images seem to run from 0 to 255, in a dtype that is read as 0 to 1."""
+    """Warns if NHWC images are complex, or seem to run to 255 in a dtype that is read as 0 to 1."""
+    if images.dtype.kind == "c":
+        subject.warn("complex", "the imaginary parts were left out; log abs() to see both parts")
     if images.dtype.kind not in "fiu" or images.dtype == np.uint8:
         return
     # A pass over all pixels would take as long as encoding them.

@@ -36,7 +36,8 @@ def write(call: Call, labels: Any, predictions: Any, num_thresholds: int, weight
         passed = np.floor(scores * (count - 1))
     counted = (passed >= 0) & (passed < count)
     if left_out := counted.size - np.count_nonzero(counted):
-        call.warn("out of range", f"{left_out} predictions outside [0, 1] were left out")
+        advice = "if they are logits, pass their sigmoid"
+        call.warn("out of range", f"{left_out} predictions outside [0, 1] were left out; {advice}")
     if truth.size and not 0 <= truth.min() <= truth.max() <= 1:
         found = f"from {truth.min():g} to {truth.max():g}"
         call.warn("labels", f"labels must be 0 or 1; with labels {found}, the curve is wrong")
