@@ -112,6 +112,6 @@ def test_info_refuses_a_file(tmp_path, below):
 def test_info_on_a_mount(mounts, options, settings, writes, why):
     mount = mounts(*options, **settings)
     found = facts(mount.path / "a b" / "run")
-    assert (found["writes"], found["file system"]) == (writes, settings.get("kind", "fuse.test"))
+    assert (found["writes"], found["file system"]) == (writes, settings.get("kind", "fuse.sshfs"))
     assert why in found["why"]
     assert not any(mount.backing.iterdir())

@@ -21,6 +21,7 @@ from support.server import wait_for
 from support.steps import log_steps, read_steps
 
 GCSFUSE, MOUNTPOINT = {"kind": "fuse.gcsfuse"}, {"kind": "fuse.mount-s3"}
+UNKNOWN = {"kind": "fuse"}
 
 
 @pytest.fixture(autouse=True)
@@ -178,11 +179,11 @@ BUCKETS = pytest.mark.parametrize(
     [
         (["publish_on_close"], GCSFUSE, ""),
         (["publish_on_close", "no_reopening"], MOUNTPOINT, ""),
-        (["publish_on_close", "cached"], {}, ""),
+        (["publish_on_close", "cached"], UNKNOWN, ""),
         (["publish_on_close", "no_reopening"], {}, ""),
         (["publish_on_close", "no_reopening"], {}, "direct"),
     ],
-    ids=["gcsfuse", "mountpoint-s3", "unknown", "unknown without reopening", "forced direct"],
+    ids=["gcsfuse", "mountpoint-s3", "unknown", "a share without reopening", "forced direct"],
 )
 
 
@@ -210,6 +211,7 @@ def listed_embeddings(directory):
 
 
 @BUCKETS
+@pytest.mark.filterwarnings("ignore:.*has replaced an earlier one")
 def test_a_bucket_takes_one_embedding_after_another(mounts, monkeypatch, options, settings, forced):
     monkeypatch.setenv("TALLYBOARD_WRITES", forced)
     mount = mounts(*options, **settings)
@@ -253,7 +255,7 @@ def test_a_mount_that_cannot_delete_either_keeps_its_first_embedding(mounts):
     assert listed_embeddings(mount.backing) == ["default:00000"]
 
 
-@pytest.mark.parametrize(("settings", "forced"), [(GCSFUSE, ""), ({}, "direct")])
+@pytest.mark.parametrize(("settings", "forced"), [(GCSFUSE, ""), (UNKNOWN, "direct")])
 def test_files_that_are_sent_again_stay_short(mounts, monkeypatch, unhurried, settings, forced):
     monkeypatch.setenv("TALLYBOARD_WRITES", forced)
     mount = mounts("publish_on_close", **settings)

@@ -13,7 +13,7 @@ from support.steps import log_steps, read_steps
 GONE = "no longer mounted"
 
 
-@pytest.mark.parametrize("kind", ["fuse.test", "fuse.gcsfuse"])
+@pytest.mark.parametrize("kind", ["fuse.sshfs", "fuse.gcsfuse"])
 def test_the_spool_waits_for_the_remount(mounts, monkeypatch, eager, spools, kind):
     monkeypatch.setenv("TALLYBOARD_WRITES", "spooled")
     mount = mounts(kind=kind)

@@ -122,6 +122,7 @@ def test_an_append_while_another_process_replaces_the_config(writer, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.filterwarnings("ignore:.*has replaced an earlier one")
 def test_two_processes_lose_no_entry(tmp_path):
     def log(tag):
         with SummaryWriter(tmp_path) as writer:

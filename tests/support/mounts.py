@@ -23,6 +23,8 @@ from pathlib import Path
 
 from support import fuse_server
 
+# A type that is known to append, and so stands for any network file system.
+APPENDING = "fuse.sshfs"
 LAZILY = 2  # MNT_DETACH
 _OFFSETS = {"delay": (0, "d"), "stall_end": (8, "d"), "outage": (16, "i"), "close_error": (20, "i")}
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -36,7 +38,7 @@ class NotPermitted(Exception):
 class Mount:
     """`path` is the mount point. `backing` shows what other machines would see. It pickles."""
 
-    def __init__(self, root, options=(), kind="fuse.test"):
+    def __init__(self, root, options=(), kind=APPENDING):
         self.path, self.backing, self._control = root / "mount", root / "backing", root / "control"
         self._options, self._kind = options, kind
 
@@ -86,7 +88,7 @@ class Mount:
 
 
 @contextmanager
-def mounted(root, *options, delay=0.0, kind="fuse.test"):
+def mounted(root, *options, delay=0.0, kind=APPENDING):
     """A mount below the folder `root`, of the type `kind`."""
     mount = Mount(Path(root), options, kind)
     for folder in (mount.path, mount.backing):

@@ -33,7 +33,7 @@ class CountingStore:
         self.threads = set()
         # Called with an object's name before and after it is stored. They may raise or block.
         self.before_put = self.after_put = lambda name: None
-        self.down = False
+        self.down = self.takes_late_files = False
         fsspec.register_implementation("counting", self._driver(), clobber=True)
 
     @property
@@ -54,7 +54,9 @@ class CountingStore:
         path.parent.mkdir(parents=True, exist_ok=True)
         if "tfevents" in name:
             # What a live reader needs: only the last file changes, and only by growing.
-            assert path >= max(path.parent.glob("*tfevents*"), default=path)
+            assert self.takes_late_files or path >= max(
+                path.parent.glob("*tfevents*"), default=path
+            )
             assert not path.exists() or contents.startswith(path.read_bytes())
         partial = self.mirror.parent / "partial"
         partial.write_bytes(contents)
@@ -76,9 +78,9 @@ class CountingStore:
             def info(self, path):
                 return {"name": path, "type": "directory"}
 
-            def cat_file(self, path):
+            def cat_file(self, path, start=None, end=None):
                 store._require_up()
-                contents = (store.mirror / path.removeprefix("run/")).read_bytes()
+                contents = (store.mirror / path.removeprefix("run/")).read_bytes()[start:end]
                 store.bytes_read += len(contents)
                 return contents
 

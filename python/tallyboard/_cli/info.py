@@ -60,7 +60,7 @@ def _decide(path: str) -> tuple[bool, str]:
     if placement.forced:
         return placement.starts_spooled, f"{FORCING_VARIABLE} is {placement.forced}."
     if placement.is_bucket:
-        return True, "It is a mounted bucket, which stores a file only when that is closed."
+        return True, "It is taken for a mounted bucket, which stores a file only when it is closed."
     if placement.pace is None:
         return False, "It is on a local disk, so no thread is needed."
     seconds = placement.pace.try_out(

@@ -13,10 +13,9 @@ FORCING_VARIABLE = "TALLYBOARD_WRITES"
 _LOCAL = {"apfs", "bcachefs", "btrfs", "exfat", "ext2", "ext3", "ext4", "f2fs", "fuseblk", "jfs"}
 _LOCAL |= {"fuse.fuse-overlayfs", "ntfs3", "overlay", "ramfs", "rootfs", "tmpfs", "vfat", "xfs"}
 _LOCAL |= {"zfs", "local"}
-# Programs that mount a bucket. They are named in the mount's type or its source.
-_BUCKETS = re.compile(r"gcsfuse|mountpoint-s3|mount-s3|s3fs|goofys|geesefs|blobfuse|rclone|ossfs")
-# FUSE file systems that really append. Any other may send a whole file again when it is closed.
-_APPENDING_FUSE = re.compile(r"sshfs|juicefs|ceph|glusterfs|mergerfs|daos")
+# FUSE file systems that really append. Any other is taken for a bucket, which stores a file only
+# when it is closed, and then sends all of it. Buckets are often mounted as plain `fuse`.
+_APPENDING_FUSE = re.compile(r"sshfs|juicefs|ceph|glusterfs|mergerfs|daos|bindfs|gocryptfs")
 
 # A mount that one writer has found slow is known to be slow to the next.
 _paces: dict[str, _native.Pace] = {}
@@ -29,7 +28,6 @@ class Placement(NamedTuple):
     # For all but local disks: times the appends.
     pace: _native.Pace | None
     is_bucket: bool
-    resends_files: bool
     forced: str | None
 
     @property
@@ -50,9 +48,10 @@ def placement_of(path: str) -> Placement:
     kind, source, mount_point = _mount_of(path)
     is_fuse = kind.partition(".")[0] == "fuse" and kind not in _LOCAL
     pace = None if kind in _LOCAL else _paces.setdefault(mount_point, _native.Pace(mount_point))
-    is_bucket = is_fuse and bool(_BUCKETS.search(f"{kind} {source}"))
-    resends_files = is_fuse and not _APPENDING_FUSE.search(kind)
-    return Placement(kind, pace, is_bucket, resends_files, forced_writes())
+    # The source may be any bucket's name. Only in the form `program#place` does it name a program.
+    program = kind.partition(".")[2] or ("#" in source and source.partition("#")[0]) or ""
+    is_bucket = is_fuse and not _APPENDING_FUSE.search(program)
+    return Placement(kind, pace, is_bucket, forced_writes())
 
 
 def forced_writes() -> str | None:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tallyboard._log.exclusion import is_locked
 from tallyboard._log.run import Run
+from tallyboard._log.spooling.late import PROJECTOR_INDEX
 from tallyboard._summaries.call import Call
 
-_NAME = "projector_config.pbtxt"
 _IN_A_STRING = {code: f"\\{code:03o}" for code in [*range(32), *b'"\\']}
 
 
@@ -28,14 +28,21 @@ def add(call: Call, listing: dict[str, Any]) -> None:
     directory, name = call.run.directory, listing["tensor_name"]
     known, names = _written.pop(call.run, _Written(b"", set()))
     entry, folder = _entry(listing), None if directory.carrier else directory.local_path
-    text = known + entry
-    if name in names or not (known and folder and _appended(folder, known, entry)):
+    text, is_repeat = known + entry, name in names
+    if is_repeat or not (known and folder and _appended(folder, known, entry)):
         with directory.exclusive():
-            if (found := directory.read_file(_NAME) or b"") != known or name in names:
-                text, names = _with_entry(_parsed(call, found), listing)
-            directory.write_file(_NAME, text)
+            if (found := directory.read_file(PROJECTOR_INDEX) or b"") != known or is_repeat:
+                config = _parsed(call, found)
+                is_repeat = any(info.tensor_name == name for info in config.embeddings)
+                text, names = _with_entry(config, listing)
+            directory.write_file(PROJECTOR_INDEX, text)
     names.add(name)
     _written[call.run] = _Written(text, names)
+    if is_repeat:
+        message = (
+            f"the embedding {name!r} has replaced an earlier one; give each its own global_step"
+        )
+        call.warn("replaced", message)
 
 
 def _entry(listing: dict[str, Any]) -> bytes:
@@ -71,7 +78,7 @@ def _appended(folder: str, known: bytes, entry: bytes) -> bool:
 
     Taking the lock and replacing the file would cost several times as much as a small embedding.
     """
-    path = os.path.join(folder, _NAME)
+    path = os.path.join(folder, PROJECTOR_INDEX)
     with suppress(OSError), open(path, "a+b", buffering=0) as file:
         file.seek(0)
         if file.read() != known:
@@ -91,6 +98,8 @@ def _parsed(call: Call, text: bytes) -> Any:
     try:
         return text_format.Parse(text.decode(), ProjectorConfig())
     except (text_format.ParseError, UnicodeDecodeError) as error:
-        call.run.directory.write_file(f"{_NAME}.unreadable", text)
-        call.warn("config", f"{_NAME} was set aside as {_NAME}.unreadable: {error}")
+        call.run.directory.write_file(f"{PROJECTOR_INDEX}.unreadable", text)
+        call.warn(
+            "config", f"{PROJECTOR_INDEX} was set aside as {PROJECTOR_INDEX}.unreadable: {error}"
+        )
         return ProjectorConfig()

@@ -53,6 +53,6 @@ class Destination(ABC):
         `exists` says that an earlier call for this name has succeeded.
         """
 
-    def modified(self, name: str) -> float | None:
-        """When a file was last written, if that can be told."""
-        return None
+    @abstractmethod
+    def head(self, name: str, size: int) -> bytes:
+        """A file's first `size` bytes, or all of a shorter one."""

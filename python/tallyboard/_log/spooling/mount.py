@@ -32,7 +32,7 @@ class Mount(Destination):
     def __init__(self, path: str, placement: Placement) -> None:
         self.address = self.shown = os.path.normpath(path)
         self._root, self._placement = Path(path), placement
-        self.resends, self.is_prompt = placement.resends_files, not placement.is_bucket
+        self.resends, self.is_prompt = placement.is_bucket, not placement.is_bucket
         self.rewrite_seconds = BUCKET_REWRITE_SECONDS if placement.is_bucket else 0.0
 
     def check(self) -> None:
@@ -48,11 +48,10 @@ class Mount(Destination):
             return dict.fromkeys(os.listdir(path), 0)
         return {}
 
-    def modified(self, name: str) -> float | None:
-        """By the file system's clock."""
-        with self._on_the_mount(name) as path, suppress(FileNotFoundError):
-            return path.stat().st_mtime
-        return None
+    def head(self, name: str, size: int) -> bytes:
+        """Reads the start of the file."""
+        with self._on_the_mount(name) as path, path.open("rb") as file:
+            return file.read(size)
 
     def get(self, name: str) -> bytes | None:
         """Reads the file."""

@@ -64,6 +64,7 @@ class Passes:
         if self._held is not None and self.spool.is_marked():
             return True
         self._held, self._needs_spool = self.spool.hold(), True
+        self._transfer.live = True
         if self.serves_children:
             self.relay.begin_serving()
         return False

@@ -9,7 +9,6 @@ file again, the newest grows while that is cheap, and is then left alone.
 from __future__ import annotations
 
 import json
-import os
 import posixpath
 import time
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tallyboard import _native
+from tallyboard._log.spooling import late
 from tallyboard._log.spooling.destination import CannotContinue, Destination
 from tallyboard._log.spooling.spool import Spool
 from tallyboard._log.whole_files import write_whole
@@ -30,8 +30,6 @@ UPLOAD_ALLOWANCE = 64 << 10
 LARGEST_OBJECT = 8 << 20
 # A larger object grows no further, so that the spool need not keep a copy of it.
 LARGEST_RETAINED = 1 << 20
-# How far the time in a file's name may be ahead of the clock of a run that was killed.
-_CLOCK_SLACK = 10
 
 # A file's path within the spool, and the start and end of a run of whole records in it.
 Part = tuple[str, int, int]
@@ -68,9 +66,11 @@ class Ledger:
 class Series:
     """The files that one directory of a spool becomes. Callers hold the spool's send lock."""
 
-    def __init__(self, spool: Spool, destination: Destination, directory: str, *, live: bool):
+    def __init__(
+        self, spool: Spool, destination: Destination, directory: str, is_live: Callable[[], bool]
+    ) -> None:
         self._spool, self._destination, self._directory = spool, destination, directory
-        self._live = live
+        self._is_live = is_live
         self._ledger = Ledger()
         self._listed = self._paused = False
         self._carried_sizes: dict[str, int] = {}
@@ -85,12 +85,25 @@ class Series:
         self._load()
         return self._ledger.confirmed and not self._new_parts(sizes)
 
+    def damaged_bytes(self, sizes: dict[str, int]) -> int:
+        """After `is_carried`: the bytes left behind, other than a record that a kill cut short."""
+        damaged = 0
+        for name, size in sizes.items():
+            start = self._ledger.offsets.get(name, 0)
+            path = self._within_spool(self._spool.events / self._directory / name)
+            header = self._read((path, start, start + _native.RECORD_HEADER_BYTES))
+            if len(header) == _native.RECORD_HEADER_BYTES and not _native.declared_size(header):
+                damaged += size - start
+        return damaged
+
     def carry(self, sizes: dict[str, int], on_progress: Callable[[], None]) -> None:
         """Sends the records within these sizes, and deletes the files that are done with."""
         if sizes == self._carried_sizes:
             return
         self._load()
         ledger, sizes = self._ledger, dict(sizes)
+        if not (self._is_live() or ledger.confirmed or ledger.number or ledger.base or ledger.sent):
+            self._rename_if_overtaken()
         while not ledger.confirmed or (parts := self._new_parts(sizes)):
             if ledger.confirmed:
                 self._place(parts)
@@ -134,7 +147,7 @@ class Series:
             arrived = max(arrived - (end - start), 0)
         ledger.parts, ledger.base, ledger.sent, ledger.confirmed = [], 0, 0, not rest
         if rest:
-            self._start_file(rest[0], self._last_name(self._listing()))
+            self._start_file(rest[0], self._listing())
             ledger.parts += rest
 
     def _discard(self, sizes: dict[str, int]) -> None:
@@ -150,12 +163,12 @@ class Series:
         """Adds records to the newest file, or starts the next with them."""
         ledger, new = self._ledger, _size(parts)
         listing = {} if self._listed and self._can_grow(ledger.size, new) else self._listing()
-        last = self._last_name(listing)
+        last = max(late.event_files(listing), default="")
         stored = listing.get(last, 0) if last == ledger.name and not ledger.size else 0
         if stored <= LARGEST_RETAINED and self._can_grow(stored, new):
             self._fetch_newest()
         if not (last <= ledger.name and self._can_grow(ledger.size, new)):
-            self._start_file(parts[0], last)
+            self._start_file(parts[0], listing)
         ledger.credit += _earned(new) - ledger.size
         for path, start, end in parts:
             if ledger.parts and ledger.parts[-1][::2] == (path, start):
@@ -164,28 +177,31 @@ class Series:
 
     def _listing(self) -> dict[str, int]:
         # A killed run goes on in its own files, before those of the run that resumed it.
-        listing = (
-            self._destination.sizes(self._directory) if self._live or not self._ledger.stem else {}
-        )
+        looks = self._is_live() or not self._ledger.stem
+        listing = self._destination.sizes(self._directory) if looks else {}
         self._listed = True
         return listing
 
-    def _last_name(self, listing: dict[str, int]) -> str:
-        """The event file that the next one must sort after."""
-        timed = sorted((name, second) for name in listing if (second := _native.seconds_of(name)))
-        if self._live or not timed:
-            return timed[-1][0] if timed else ""
-        files = (self._spool.events / self._directory).iterdir()
-        killed = max(path.stat().st_mtime for path in files)
-        last, limit = "", killed + _CLOCK_SLACK
-        for name, seconds in timed:
-            # Names run ahead of the clock by one second for each file, at most.
-            if (
-                seconds <= limit
-                or (self._destination.modified(self._remote(name)) or limit) <= killed
-            ):
-                last, limit = name, max(limit, seconds + 1)
-        return last
+    def _rename_if_overtaken(self) -> None:
+        """For a first file that got its name, but was not sent before its writer ended."""
+        ledger = self._ledger
+        names = late.event_files(self._destination.sizes(self._directory))
+        # The name was given a later second than all files that were there at the time.
+        seconds = _native.seconds_of(ledger.name) or 0
+        index = sum((_native.seconds_of(name) or 0) < seconds for name in names)
+        if ledger.name not in names and index < len(names) and names[index] < ledger.name:
+            self._name_series(ledger.parts[0][0], names, index)
+            self._save()
+
+    def _name_series(self, path: str, names: list[str], index: int) -> None:
+        """Names the files from now on after the spool's file, to sort at `index` among `names`."""
+        ledger, source = self._ledger, posixpath.basename(path)
+        ledger.stem, ledger.suffix = late.stem_at(names, index, source, self._start_time(path))
+        ledger.number = 0
+
+    def _start_time(self, path: str) -> float:
+        head = self._read((path, 0, late.HEAD_BYTES))
+        return late.start_time(head) or (self._spool.path / path).stat().st_mtime
 
     def _can_grow(self, old: int, new: int) -> bool:
         destination = self._destination
@@ -202,14 +218,16 @@ class Series:
                 self._ledger.parts = [(self._within_spool(copy), 0, len(contents))]
                 self._ledger.sent = len(contents)
 
-    def _start_file(self, first: Part, last_name: str) -> None:
+    def _start_file(self, first: Part, listing: dict[str, int]) -> None:
         ledger, (path, start, _) = self._ledger, first
+        names = late.event_files(listing)
         ledger.number += 1
-        if not ledger.stem or ledger.name <= last_name:
-            newest = max(last_name, ledger.name)
-            name = posixpath.basename(path)
-            ledger.stem, ledger.suffix = _native.stem_for_copies(name, newest, os.urandom(4).hex())
-            ledger.number = 0
+        if not (ledger.stem or self._is_live()):
+            begun = self._start_time(path)
+            index = late.first_begun_after(self._destination, self._directory, names, begun)
+            self._name_series(path, names, index)
+        elif not ledger.stem or ledger.name <= max(names, default=""):
+            self._name_series(path, names, len(names))
         # Readers expect the version event at the start of each file.
         ledger.parts = [(path, 0, self._end_of_records(path, 0, start, 0))] if start else []
         ledger.base = ledger.sent = ledger.credit = 0

@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from itertools import accumulate
 from typing import Any
 
 from tallyboard._log.spooling.destination import CannotContinue, Destination
@@ -54,8 +56,9 @@ class Store(Destination):
             try:
                 self._try_writing()
             except FileNotFoundError as error:
-                message = f"the bucket {root.partition('/')[0]!r} of {self.shown} does not exist"
-                raise FileNotFoundError(message) from error
+                bucket = f"the bucket {root.partition('/')[0]!r}"
+                missing = "the repository" if self.address.startswith("hf://") else bucket
+                raise FileNotFoundError(f"{missing} of {self.shown} does not exist") from error
         return names if self._may_list else None
 
     def sizes(self, directory: str) -> dict[str, int]:
@@ -79,6 +82,12 @@ class Store(Destination):
             return bytes(file_system.cat_file(path))
         return None
 
+    def head(self, name: str, size: int) -> bytes:
+        """Requests the start of the object."""
+        with self._failing_as("read from"):
+            file_system, path = self._locate(name)
+            return bytes(file_system.cat_file(path, start=0, end=size))
+
     def put(self, name: str, contents: bytes) -> None:
         """Creates or replaces an object."""
         with self._failing_as("write to"):
@@ -100,10 +109,18 @@ class Store(Destination):
             raise
 
     def _shows_its_bucket(self) -> bool:
-        """Keys that are limited to a prefix may not look at their bucket, or may find it empty."""
+        """Whether a directory above the URL can be seen, which saves a trial upload.
+
+        Keys that are limited to a prefix may not look at their bucket, or may find it empty. On
+        the Hugging Face Hub, a repository's name has two or three parts, and fewer are an error.
+        """
         file_system, root = self._connection()
-        with suppress(PermissionError, FileNotFoundError), self._failing_as("reach"):
-            return root.startswith("/") or bool(file_system.info(root.partition("/")[0]))
+        if root.startswith("/"):
+            return True
+        for path in accumulate(root.split("/"), posixpath.join):
+            with suppress(OSError), self._failing_as("reach"):
+                if file_system.info(path):
+                    return True
         return False
 
     def _try_writing(self) -> None:
@@ -139,11 +156,23 @@ class Store(Destination):
             yield
         except Exception as error:
             self._connections.pop((os.getpid(), True), None)
-            kept = (FileNotFoundError, PermissionError)
-            kind = next((kind for kind in kept if isinstance(error, kind)), OSError)
-            if str(error).startswith("Forbidden"):  # gcsfs raises a plain OSError for a 403.
-                kind = PermissionError
+            kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+            kind = PermissionError if _is_forbidden(error) else kind
             raise kind(f"cannot {action} {self.shown}: {type(error).__name__}: {error}") from error
+
+
+def _is_forbidden(error: Exception) -> bool:
+    """Whether the store has refused the keys. Only s3fs raises PermissionError for that."""
+    # adlfs passes on Azure's errors, which have the status. The Hub's have a response with it.
+    statuses = (
+        getattr(each, "status_code", None) for each in (error, getattr(error, "response", None))
+    )
+    # gcsfs raises a plain OSError.
+    return (
+        isinstance(error, PermissionError)
+        or HTTPStatus.FORBIDDEN in statuses
+        or str(error).startswith("Forbidden")
+    )
 
 
 def is_exiting() -> bool:

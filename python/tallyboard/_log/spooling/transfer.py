@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from tallyboard._errors import warn_from_thread
+from tallyboard._log.spooling import late
 from tallyboard._log.spooling.destination import Destination
 from tallyboard._log.spooling.series import Series
 from tallyboard._log.spooling.spool import Spool, read_entry
@@ -18,7 +20,7 @@ _TURN_SECONDS = 300
 class Transfer:
     """Moves a spool's contents to a destination. `on_progress` is called after each write.
 
-    A spool that is not `live` was left by another writer.
+    A spool is `live` while its writer may log to it. Any other is sent late.
     """
 
     def __init__(
@@ -27,7 +29,7 @@ class Transfer:
         self._spool = spool
         self._destination = destination
         self._on_progress = on_progress
-        self._live = live
+        self.live = live
         self._series: dict[str, Series] = {}
         # Directories, and None for the outbox, whose last write failed.
         self._troubled: list[str | None] = []
@@ -62,6 +64,7 @@ class Transfer:
     def forget(self) -> None:
         """Another writer may carry this spool on, so only its ledgers count from now on."""
         self._series.clear()
+        self.live = False
 
     def remove_spool(self, in_use: Callable[[], bool] = lambda: False) -> None:
         """Removes the spool if all of it is carried and nobody is logging to it."""
@@ -72,9 +75,18 @@ class Transfer:
                 files = self._spool.event_files()
                 done = all(self._series_of(name).is_carried(files[name]) for name in files)
                 if done and not in_use():
+                    for directory, sizes in files.items():
+                        self._warn_of_damage(directory, sizes)
                     self._spool.remove(files)
             finally:
                 lock.release()
+
+    def _warn_of_damage(self, directory: str, sizes: dict[str, int]) -> None:
+        if not self.live and (count := self._series_of(directory).damaged_bytes(sizes)):
+            warn_from_thread(
+                f"{count} bytes of events for {posixpath.join(self._destination.shown, directory)} "
+                f"are lost: the spool {self._spool.path} was damaged, as by a power loss"
+            )
 
     def _carry_events(self, directory: str, sizes: dict[str, int]) -> None:
         self._series_of(directory).carry(sizes, self._on_progress)
@@ -85,13 +97,17 @@ class Transfer:
         newest = {entry.suffix: entry for entry in entries}
         for entry in entries:
             if entry == newest[entry.suffix]:
-                self._destination.put(*read_entry(entry))
+                name, contents = read_entry(entry)
+                if not self.live and name == late.PROJECTOR_INDEX:
+                    with suppress(PermissionError):  # Some keys may not read.
+                        contents = late.joined_indexes(self._destination.get(name), contents)
+                self._destination.put(name, contents)
                 self._on_progress()
             entry.unlink()
 
     def _series_of(self, directory: str) -> Series:
         if directory not in self._series:
-            series = Series(self._spool, self._destination, directory, live=self._live)
+            series = Series(self._spool, self._destination, directory, lambda: self.live)
             self._series[directory] = series
         return self._series[directory]
 
