@@ -7,6 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from tallyboard import SummaryWriter, TallyboardWarning, tensorboardx
+from tallyboard._summaries import projector_config
 
 from support.events import read_values
 
@@ -30,6 +31,15 @@ def test_an_omission_has_one_warning(tmp_path, flavour, message):
     with flavour(tmp_path) as writer, pytest.warns(TallyboardWarning, match=message) as caught:
         [OMISSIONS[message](writer) for _ in range(3)]
     assert len(caught) == 1
+
+
+def test_an_embedding_that_meets_the_lock_has_replaced_nothing(writer, tmp_path, monkeypatch):
+    monkeypatch.setattr(projector_config, "is_locked", lambda folder: True)
+    for step in range(2):
+        writer.add_embedding(np.eye(2), global_step=step)
+    assert (tmp_path / "projector_config.pbtxt").read_text().count("tensor_name") == 2
+    with SummaryWriter(tmp_path) as resumed, pytest.warns(TallyboardWarning, match="replaced"):
+        resumed.add_embedding(np.eye(2), global_step=1)
 
 
 def test_a_part_of_a_figure_stands_for_the_whole(writer, tmp_path):

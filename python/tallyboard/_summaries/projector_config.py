@@ -33,16 +33,16 @@ def add(call: Call, listing: dict[str, Any]) -> None:
         with directory.exclusive():
             if (found := directory.read_file(PROJECTOR_INDEX) or b"") != known or is_repeat:
                 config = _parsed(call, found)
-                is_repeat = any(info.tensor_name == name for info in config.embeddings)
+                # An append that was not sure to stay may have left this very entry in the file.
+                if not (known and folder):
+                    is_repeat = any(info.tensor_name == name for info in config.embeddings)
                 text, names = _with_entry(config, listing)
             directory.write_file(PROJECTOR_INDEX, text)
     names.add(name)
     _written[call.run] = _Written(text, names)
     if is_repeat:
-        message = (
-            f"the embedding {name!r} has replaced an earlier one; give each its own global_step"
-        )
-        call.warn("replaced", message)
+        advice = "give each its own global_step"
+        call.warn("replaced", f"the embedding {name!r} has replaced an earlier one; {advice}")
 
 
 def _entry(listing: dict[str, Any]) -> bytes:
