@@ -58,7 +58,10 @@ def resume(place, steps):
 def earlier_run(directory, seconds_ahead):
     """A file that was begun a minute ago, and whose name has a later time."""
     path = directory / f"events.out.tfevents.{int(time.time()) + seconds_ahead}.zeta.1.0"
-    events = [{"file_version": "brain.Event:2"}, {"summary": {"value": [{"tag": "x"}]}}]
+    events = [
+        {"file_version": "brain.Event:2"},
+        {"summary": {"value": [{"tag": "x", "simple_value": 0}]}},
+    ]
     with path.open("wb") as file:
         for fields in events:
             RecordWriter(file).write(
@@ -83,6 +86,7 @@ def test_it_goes_between_the_earlier_run_and_the_later(place, store, spools, sec
     elsewhere(spools, resume, place, [3])
     SummaryWriter(place).close()
     assert read_steps(store.mirror) == [0, 1, 2, 3]
+    assert list(reader.scalars(store.mirror, tags="x")["step"]) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("first", ["older", "newer"])
