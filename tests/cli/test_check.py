@@ -118,7 +118,8 @@ def test_tensorboard_shows_all_of_two_workers_after_a_rewrite(tmp_path):
     assert problems(tmp_path / "logs") == ["Overlapping"]
     tallyboard("rewrite", tmp_path / "logs", tmp_path / "copy")
     with tensorboard(tmp_path / "copy", load_fast=True) as board:
-        assert [step for step, _ in wait_for(lambda: board.scalars("x"))] == list(range(20))
+        points = wait_for(lambda: board.scalars("x"), lambda got: 19 in dict(got))
+    assert [step for step, _ in points] == list(range(20))
 
 
 def test_runs_with_different_hyperparameters(tmp_path):

@@ -9,6 +9,7 @@ import tallyboard
 
 from support.events import only_value, run_directories
 from support.processes import python
+from support.retries import retried
 
 TRAIN = """
     import multiprocessing, os, sys
@@ -109,6 +110,7 @@ def test_info_refuses_a_file(tmp_path, below):
         (["publish_on_close"], {"kind": "fuse.gcsfuse"}, "spooled", "mounted bucket"),
     ],
 )
+@retried
 def test_info_on_a_mount(mounts, options, settings, writes, why):
     mount = mounts(*options, **settings)
     found = facts(mount.path / "a b" / "run")

@@ -9,20 +9,19 @@ import pytest
 
 pytestmark = pytest.mark.frameworks
 
-LOG = """
-import time
+OWN_FILE = """
 import numpy as np
 for step in range(3):
     writer.add_scalar("loss", 1 / (step + 1), step)
 writer.add_histogram("weights", np.arange(9.0), 3)
 writer.add_image("picture", np.zeros((3, 4, 4)), 3)
 writer.flush()
-# Last: wandb takes a subdirectory's file for its parent's too, and can miss later events there.
-time.sleep(1)
+"""
+SUBDIRECTORY = """
 for step in range(3):
     writer.add_scalars("pair", {"a": step}, step)
-writer.close()
 """
+LOG = f"{OWN_FILE}{SUBDIRECTORY}writer.close()\n"
 
 
 def run(script, home):
@@ -43,6 +42,13 @@ def run(script, home):
 
 
 def wandb_history(home, module):
+    """Two runs, since wandb may take a subdirectory's file for its parent's, and miss the rest."""
+    home.mkdir()
+    own = history_of_one_run(home / "own", module, OWN_FILE)
+    return own | history_of_one_run(home / "subdirectory", module, SUBDIRECTORY)
+
+
+def history_of_one_run(home, module, calls):
     from wandb.proto.wandb_internal_pb2 import Record
 
     script = f"""
@@ -50,7 +56,8 @@ import wandb
 from {module} import SummaryWriter
 wandb.init(sync_tensorboard=True, settings=wandb.Settings(x_disable_stats=True))
 writer = SummaryWriter("logs")
-{LOG}
+{calls}
+writer.close()
 wandb.finish()
 """
     run(script, home)

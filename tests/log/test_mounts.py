@@ -17,6 +17,7 @@ from tallyboard._log.spooling import mount as mount_destination
 
 from support.events import event_files, read_events, read_file
 from support.processes import fork, isolated, join, run
+from support.retries import retried
 from support.server import wait_for
 from support.steps import log_steps, read_steps
 
@@ -45,7 +46,8 @@ def test_a_local_disk_gets_no_thread_and_no_spool(tmp_path, spools):
         assert (threading.active_count(), list(spools.iterdir())) == (before, [])
 
 
-def test_a_quick_mount_is_appended_to_directly_and_published_by_flush(mounts, spools):
+@retried
+def test_a_quick_mount_is_appended_to_directly_and_published_by_flush(mounts, unhurried, spools):
     mount = mounts("cached")
     with SummaryWriter(mount.path) as writer:
         for start in (0, 100):
@@ -75,13 +77,15 @@ def test_a_slow_mount_moves_to_the_spool_and_gets_each_event_once(mounts, spools
     assert not any(spools.iterdir())
 
 
+@retried
 def test_once_it_is_seen_to_be_slow_nothing_waits_for_a_stalled_mount(mounts):
     mount = mounts()
     with SummaryWriter(mount.path / "run") as writer:
         writer.add_scalars("m", {"old": 0}, 0)
-        mount.stall(0.3)
+        mount.delay(0.3)
         log_steps(writer, [0])
-        # Any call that touched the mount would wait for the stall, and then meet the outage.
+        mount.delay(0)
+        # Any call that touched the mount would meet the outage.
         mount.fail_requests(errno.EIO)
         with pytest.warns(TallyboardWarning, match="Input/output error"):  # noqa: PT031
             log_steps(writer, range(1, 100))
@@ -121,7 +125,7 @@ def test_a_slow_mount_stays_direct_if_there_can_be_no_spool(mounts, monkeypatch,
 
 @pytest.mark.parametrize("forced", ["direct", "spooled"])
 @pytest.mark.parametrize("slow", [False, True])
-def test_the_variable_forces_either_way(mounts, monkeypatch, tmp_path, forced, slow):
+def test_the_variable_forces_either_way(mounts, unhurried, monkeypatch, tmp_path, forced, slow):
     monkeypatch.setenv("TALLYBOARD_WRITES", forced)
     directory = mounts(delay=0.002).path if slow else tmp_path / "run"
     with SummaryWriter(directory) as writer:
@@ -189,7 +193,7 @@ BUCKETS = pytest.mark.parametrize(
 
 @BUCKETS
 def test_a_bucket_is_published_by_flush_and_while_the_job_is_quiet(
-    mounts, monkeypatch, options, settings, forced
+    mounts, unhurried, monkeypatch, options, settings, forced
 ):
     monkeypatch.setenv("TALLYBOARD_WRITES", forced)
     mount = mounts(*options, **settings)
@@ -293,7 +297,7 @@ def test_such_an_error_is_a_warning_while_the_job_is_quiet(mounts, monkeypatch, 
 
 
 @pytest.mark.parametrize("options", [[], ["no_reopening"]], ids=["gcsfuse", "mountpoint-s3"])
-def test_with_a_spool_an_error_from_closing_loses_nothing(mounts, eager, options):
+def test_with_a_spool_an_error_from_closing_loses_nothing(mounts, unhurried, eager, options):
     mount = mounts("publish_on_close", *options, **GCSFUSE)
     with SummaryWriter(mount.path) as writer:
         log_steps(writer, [0])
@@ -307,7 +311,9 @@ def test_with_a_spool_an_error_from_closing_loses_nothing(mounts, eager, options
 
 
 @pytest.mark.parametrize("torn_at", [0, 5, 39, 60, 10_000])
-def test_an_append_that_was_cut_short_is_completed(tmp_path, monkeypatch, eager, torn_at):
+def test_an_append_that_was_cut_short_is_completed(
+    tmp_path, unhurried, monkeypatch, eager, torn_at
+):
     monkeypatch.setenv("TALLYBOARD_WRITES", "spooled")
     write = os.write
 

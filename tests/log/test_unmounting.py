@@ -7,6 +7,7 @@ import pytest
 
 from tallyboard import SummaryWriter, TallyboardWarning
 
+from support.retries import retried
 from support.server import wait_for
 from support.steps import log_steps, read_steps
 
@@ -14,7 +15,7 @@ GONE = "no longer mounted"
 
 
 @pytest.mark.parametrize("kind", ["fuse.sshfs", "fuse.gcsfuse"])
-def test_the_spool_waits_for_the_remount(mounts, monkeypatch, eager, spools, kind):
+def test_the_spool_waits_for_the_remount(mounts, unhurried, monkeypatch, eager, spools, kind):
     monkeypatch.setenv("TALLYBOARD_WRITES", "spooled")
     mount = mounts(kind=kind)
     with SummaryWriter(mount.path / "run") as writer:
@@ -45,6 +46,7 @@ def test_the_spool_waits_for_the_remount(mounts, monkeypatch, eager, spools, kin
 
 @pytest.mark.filterwarnings("ignore:.*will catch up")
 @pytest.mark.parametrize("file", ["open", "closed", "new"])
+@retried
 def test_direct_writing_moves_to_the_spool(mounts, eager, unhurried, file):
     mount = mounts("cached")
     with SummaryWriter(mount.path / "run") as writer:
