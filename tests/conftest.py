@@ -1,5 +1,6 @@
 """Fixtures for every test, and an environment that keeps libraries off the network."""
 
+import gc
 import os
 import signal
 import sys
@@ -9,9 +10,9 @@ import pytest
 
 from tallyboard import SummaryWriter, _native
 
+from support.checksum import use_a_quick_checksum
 from support.mounts import NotPermitted, mounted
 from support.offline import DUMMY_KEYS
-from support.shortcuts import spare_the_collector, use_a_quick_checksum
 
 os.environ.update(
     DUMMY_KEYS,
@@ -42,7 +43,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    spare_the_collector()
+    gc.freeze()  # Spares each later collection the objects of the libraries.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its own as leaks.
 
 
 @pytest.fixture(autouse=True)

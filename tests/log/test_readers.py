@@ -59,6 +59,7 @@ def live_through_every_trouble(directory):
     yield steps[:-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load_fast", [True, False])
 @isolated
 def test_a_live_tensorboard_follows_a_run(tmp_path, load_fast):

@@ -3,6 +3,7 @@
 It forks a child for each request. The child runs through to Python's normal exit.
 """
 
+import gc
 import importlib.util
 import inspect
 import os
@@ -17,7 +18,7 @@ import pytest  # noqa: F401
 import tallyboard
 
 import support.events  # noqa: F401
-from support.shortcuts import spare_the_collector, use_a_quick_checksum
+from support.checksum import use_a_quick_checksum
 
 
 def call(path, name, args, kwargs):
@@ -35,7 +36,7 @@ def call(path, name, args, kwargs):
 
 def serve():
     """Answers each request with its child's id and then its status. Returns only in a child."""
-    spare_the_collector()
+    gc.freeze()  # Spares the children's collections the objects of the libraries.
     while sys.stdin.buffer.peek():
         environment, directory, output, errors, request = pickle.load(sys.stdin.buffer)
         if not (child := os.fork()):
