@@ -33,7 +33,7 @@ def histograms(
     reducer, whole = sharded.across_ranks(device.backend(on_device), group), {}
     rule = rule_without_values(bins)
     reducer.submit({name: (values, rule) for name, values in mapping.items()})
-    for name, _, outcome in reducer.collect():
+    for name, outcome in reducer.outcomes().items():
         if isinstance(outcome, NoDataError):
             warn(f"{name!r}: no histogram was made: {outcome}")
         elif isinstance(outcome, Exception):

@@ -9,12 +9,14 @@ from tallyboard import _native
 from tallyboard._histogram.value import wrap
 from tallyboard._reading.files import Location
 from tallyboard._reading.hparams import read_hparams
+from tallyboard._reading.layers import layer_columns
 from tallyboard._reading.listener import Listener
 from tallyboard._reading.names import Patterns, Selection
 from tallyboard._reading.sifting import selected_runs
 from tallyboard._reading.table import Table, objects, read_table
+from tallyboard._snapshot import stored
 
-__all__ = ["histograms", "hparams", "images", "scalars", "texts"]
+__all__ = ["histograms", "hparams", "images", "layers", "scalars", "texts"]
 
 
 def scalars(
@@ -84,6 +86,17 @@ def hparams(
         path, wanted_runs, wanted, Listener(), superseded=superseded, inherit=inherit
     )
     return table.columns(objects(table.points))
+
+
+def layers(
+    path: Location, *, runs: Patterns = None, superseded: bool = False
+) -> dict[str, NDArray[Any]]:
+    """What a Monitor measured of each tensor at its distribution steps.
+
+    The columns are `run`, `step`, `kind`, `name` and `call`, and one of float64 for each measure,
+    with NaN where it was not taken. The rows of a step are in the order of computation.
+    """
+    return layer_columns(_read(stored.PLUGIN, path, stored.TAG, runs, superseded), Listener())
 
 
 def _read(kind: str, path: Location, tags: Patterns, runs: Patterns, superseded: bool) -> Table:

@@ -15,7 +15,10 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from tallyboard._histogram.device import DefaultReducer
+from tallyboard._snapshot.rows import Key
 from tallyboard.training import Monitor
+from tallyboard.training._probes.measuring import Measurement, Request
 
 from support.events import read_values
 
@@ -26,9 +29,11 @@ INTERVALS = dict.fromkeys(["summary_interval", "distribution_interval", "image_i
 
 
 def logged(directory, run="train"):
-    """{tag: {step: scalar or message}} of a Monitor's run, in which nothing is twice."""
+    """{tag: {step: scalar or message}} of what TensorBoard shows of a run. Nothing is twice."""
     found = {}
     for step, value in read_values(directory / run):
+        if value.tag.startswith("_tallyboard/"):
+            continue
         assert step not in found.setdefault(value.tag, {}), (value.tag, step)
         found[value.tag][step] = getattr(value, value.WhichOneof("value"))
     return found
@@ -63,6 +68,13 @@ def assert_describes(histogram, tensor):
     assert histogram.num == tensor.numel()
     counts = np.trim_zeros(torch.histc(tensor, 128).numpy())
     assert list(histogram.bucket) == [0, *counts]
+
+
+def measured(values, backend=DefaultReducer):
+    """The row that a Monitor makes of a tensor for its overview."""
+    (measurement := Measurement(backend)).add({Key("weights", "x"): values}, Request(None, True))
+    [row] = measurement.take().values()
+    return row
 
 
 def lost_shares(tensor):

@@ -23,9 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tallyboard
 from tallyboard import SummaryWriter, TallyboardWarning
 from tallyboard._input import arrays
+from tallyboard._snapshot.rows import FORMAT_LOSSES
 from tallyboard.distributed import histograms
 from tallyboard.training import Monitor
-from tallyboard.training._diagnosis.census import FORMATS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.watching import NESTEROV, Technique, assert_harmless_and_true, logged, lost_shares
@@ -287,7 +287,7 @@ def the_shares_of_a_sharded_tensor_are_exact(directory):
             monitor.on_batch_end(0, {})
         if not dist.get_rank():
             log = logged(directory / name)
-            found = [log[f"_overview/worst_share_{kind}"][0] for kind in FORMATS]
+            found = [log[f"_overview/worst_share_{kind}"][0] for kind in FORMAT_LOSSES]
             assert min(found[1:]) > 0
             assert found == pytest.approx(lost_shares(whole), rel=1e-6)
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from tallyboard import TallyboardWarning
-from tallyboard.training import JsonWriter, Monitor, _resources, get_event_storage
+from tallyboard.training import JsonWriter, Monitor, get_event_storage
+from tallyboard.training._loop import speed
 
 from support.events import event_files, read_file, read_scalars, read_values, run_directories
 from support.server import tensorboard, wait_for
@@ -143,7 +144,7 @@ def test_speed_leaves_out_validation(tmp_path, monkeypatch):
         def perf_counter(self):
             return self.now
 
-    monkeypatch.setattr(_resources, "time", clock := Clock())
+    monkeypatch.setattr(speed, "time", clock := Clock())
     with Monitor(tmp_path, summary_interval=4) as monitor:
         for step in range(5):
             for _ in range(2):

@@ -121,7 +121,8 @@ def test_switches(tmp_path, model, optimizer, switch, alone):
 @pytest.fixture
 def passes(monkeypatch):
     """Gains an entry for each array that the native module reads."""
-    arrays, one, many = [], _native.reduce, _native.reduce_all
+    arrays, one, many, measure = [], _native.reduce, _native.reduce_all, _native.measure
+    monkeypatch.setattr(_native, "measure", lambda jobs: arrays.extend(jobs) or measure(jobs))
     monkeypatch.setattr(_native, "reduce", lambda *job: arrays.append(job) or one(*job))
     monkeypatch.setattr(_native, "reduce_all", lambda js: arrays.extend(js) or many(js))
     return arrays

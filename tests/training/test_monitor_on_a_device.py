@@ -10,10 +10,9 @@ from torch import nn
 
 from tallyboard import TallyboardWarning
 from tallyboard.training import Monitor
-from tallyboard.training._diagnosis import census
 
 from support import stand_in
-from support.watching import logged, lost_shares
+from support.watching import logged, lost_shares, measured
 
 PARAMETERS, LAYERS = 7, 5
 
@@ -170,9 +169,9 @@ def test_the_scale_and_a_rate_on_the_device_cost_no_wait(tmp_path):
 
 @pytest.mark.parametrize("has_float64", [True, False])
 @stand_in.isolated
-def test_the_census_is_exact_on_a_device(has_float64):
+def test_the_shares_are_exact_on_a_device(has_float64):
     stand_in.abilities.float64 = has_float64
     values = torch.randn(5, 1001) * torch.randn(5, 1001).mul(8).exp()
     values[0, :4] = torch.tensor([0, -0.0, math.nan, math.inf])
-    found = census.start({"x": values.to(stand_in.DEVICE).T}, {})["x"]()
-    assert (found.zeros, found.losses) == (2, lost_shares(values))
+    found = measured(values.to(stand_in.DEVICE).T).precision
+    assert found == (2 / (values.numel() - 1), lost_shares(values))

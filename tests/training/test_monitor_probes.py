@@ -12,8 +12,9 @@ from tallyboard import TallyboardWarning
 from tallyboard._histogram import sharded
 from tallyboard._histogram.host import HostReducer
 from tallyboard._input import tensors
-from tallyboard.training import Monitor, _modules
-from tallyboard.training._hooks import Patch
+from tallyboard.training import Monitor
+from tallyboard.training._probes import model as modules
+from tallyboard.training._probes.hooks import Patch
 
 from support.watching import assert_describes, logged, names_below
 
@@ -277,7 +278,7 @@ SECOND_GPU = torch.device("cuda", 1)
 
 def test_memory_and_waits_are_those_of_the_models_gpu(tmp_path, model, monkeypatch):
     monkeypatch.setattr(
-        _modules, "parameters", lambda _: {"w": Mock(device=SECOND_GPU, is_cpu=False)}
+        modules, "parameters", lambda _: {"w": Mock(device=SECOND_GPU, is_cpu=False, ndim=1)}
     )
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -302,7 +303,7 @@ def test_collectives_use_the_models_gpu(monkeypatch, backends, expected):
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: backends)
     monkeypatch.setattr(torch.distributed, "all_reduce", Mock())
     monkeypatch.setattr(torch.Tensor, "to", lambda self, device: sent_to.append(device) or self)
-    sharded.across_ranks(HostReducer, None, [torch.device("cpu"), SECOND_GPU]).submit({}, 0)
+    sharded.across_ranks(HostReducer, None, [torch.device("cpu"), SECOND_GPU], 0).submit({})
     assert sent_to == [expected]
 
 
@@ -313,7 +314,7 @@ def test_a_collective_that_times_out_names_the_step(monkeypatch):
         torch.distributed, "all_reduce", Mock(side_effect=RuntimeError("timed out"))
     )
     with pytest.raises(RuntimeError, match="waited at step 70 for the other ranks"):
-        sharded.across_ranks(HostReducer).submit({}, 70)
+        sharded.across_ranks(HostReducer, step=70).submit({})
 
 
 def test_the_batch_size_of_packed_sequences(tmp_path):

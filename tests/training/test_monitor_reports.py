@@ -13,7 +13,8 @@ from torch import nn
 
 import tallyboard
 from tallyboard import TallyboardWarning
-from tallyboard.training import Monitor, _evaluation, _resources, get_event_storage
+from tallyboard.training import Monitor, get_event_storage
+from tallyboard.training._loop import evaluation, speed
 
 from support.events import read_scalars, read_values, run_directories
 from support.server import tensorboard, wait_for
@@ -23,8 +24,8 @@ from support.watching import assert_describes, logged, names_below
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(_resources, "time", clock)
-    monkeypatch.setattr(_evaluation, "time", clock)
+    monkeypatch.setattr(speed, "time", clock)
+    monkeypatch.setattr(evaluation, "time", clock)
     return clock
 
 

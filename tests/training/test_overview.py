@@ -16,10 +16,11 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from tallyboard import TallyboardWarning
+from tallyboard._snapshot.rows import FORMAT_LOSSES
 from tallyboard.training import JsonWriter, Monitor
-from tallyboard.training._diagnosis import census, font
+from tallyboard.training._output import font
 
-from support.watching import logged, lost_shares, names_below
+from support.watching import logged, lost_shares, measured, names_below
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "diagnose.py"))
 EVERY_STEP = {"summary_interval": 1, "distribution_interval": 1}
@@ -109,7 +110,7 @@ def test_each_curve_is_the_worst_of_all_layers(tmp_path, summary_interval, micro
         "update_ratio": max((n - o).norm() / n.norm() for n, o in zip(new[::2], before[::2])),  # noqa: B905
     }
     shares = np.max([lost_shares(each) for each in outputs + weights + gradients], axis=0)
-    expected |= {f"share_{name}": share for name, share in zip(census.FORMATS, shares, strict=True)}
+    expected |= {f"share_{name}": share for name, share in zip(FORMAT_LOSSES, shares, strict=True)}
     log = logged(tmp_path)
     for name, value in expected.items():
         assert log[f"_overview/worst_{name}"][1] == pytest.approx(float(value), rel=1e-4), name
@@ -122,16 +123,19 @@ def test_the_shares_are_those_of_real_casts(dtype, scale):
     values = (torch.randn(3, 30_001) * torch.randn(3, 30_001).mul(3).exp() * scale / 100).to(dtype)
     values[0, :1000], values[1, :3] = 0, torch.tensor([-0.0, torch.nan, torch.inf])
     for each in (values, values.T, values[:, ::2], values.to_sparse()):
-        found = census.start({"x": each}, {})["x"]()
+        found = measured(each).precision
         assert found.losses == pytest.approx(lost_shares(each.to_dense()), rel=1e-12)
-        assert found.zeros == (each.to_dense() == 0).sum()
+        assert (
+            found.zero_share
+            == (each.to_dense() == 0).sum().item() / (~each.to_dense().isnan()).sum().item()
+        )
 
 
 def test_the_shares_are_exact_at_each_limit():
     limits = torch.tensor([2.0**-25, 65520, 7 * 2**14 / (448 * 2**10), 7 * 2**14 / (57344 * 2**17)])
     near = [limits.nextafter(limits * side) for side in (0, 1, 2)]
     values = torch.cat([*near, torch.tensor([7.0 * 2**14])])
-    assert census.start({"x": values}, {})["x"]().losses == lost_shares(values)
+    assert measured(values).precision.losses == lost_shares(values)
 
 
 def test_the_channels_of_a_convolution_are_its_second_axis(tmp_path):

@@ -18,7 +18,7 @@ from tallyboard import _native
 from tallyboard._errors import NoDataError, unreadable
 from tallyboard._histogram import bins
 from tallyboard._histogram.reducer import Jobs, Outcome, Reducer
-from tallyboard._input import tensors
+from tallyboard._input import ranks, tensors
 
 _RANGE = np.dtype([(name, "f8") for name in ("negated_min", "max", "shards", "wide", "failed")])
 _SUMS = ("num", "sum", "sum_squares", "nan_count", "inf_count")
@@ -37,14 +37,19 @@ class _Part(NamedTuple):
 
 
 def across_ranks(
-    backend: type[Reducer], group: Any = None, devices: Sequence[torch.device] = ()
+    backend: type[Reducer],
+    group: Any = None,
+    devices: Sequence[torch.device] = (),
+    step: int | None = None,
 ) -> Reducer:
     """A reducer of whole tensors. Without a process group, the local values are whole.
 
     `devices` are where the model is, for a process group that cannot send from the host.
+    Every rank raises if they pass different steps.
     """
-    grouped = dist.is_available() and dist.is_initialized()
-    return _ShardedReducer(backend, group, devices) if grouped else backend()
+    return (
+        _ShardedReducer(backend, group, devices, step) if ranks.has_process_group() else backend()
+    )
 
 
 def add_up(array: NDArray[np.float64], devices: Sequence[torch.device]) -> None:
@@ -63,18 +68,19 @@ def _all_reduce(array: NDArray[Any], operation: Any, group: Any, device: torch.d
 class _ShardedReducer(Reducer):
     """Every rank of the group must submit the same names at the same point."""
 
-    def __init__(self, backend: type[Reducer], group: Any, devices: Sequence[torch.device]) -> None:
+    def __init__(
+        self, backend: type[Reducer], group: Any, devices: Sequence[torch.device], step: int | None
+    ) -> None:
         super().__init__()
         self._backend, self._group, self._devices = backend, group, devices
         self._failure: Exception | None = None
-        self._step: int | None = None
+        self._step = step
 
-    def submit(self, jobs: Jobs, step: int | None = None) -> None:
-        """Does all the work, in collectives. Every rank raises if their steps differ."""
+    def submit(self, jobs: Jobs) -> None:
+        """Does all the work, in collectives."""
         given = [values.device for values, _ in jobs.values() if tensors.is_tensor(values)]
         self._device = _buffer_device(self._group, [*self._devices, *given])
-        self._step = step
-        super().submit(jobs, step)
+        super().submit(jobs)
 
     def _start(self, jobs: Jobs) -> dict[Any, Any]:
         """Reduces each name that has a value on some rank. All jobs have the same native rule."""

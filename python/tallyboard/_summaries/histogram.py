@@ -35,7 +35,7 @@ def write_all(
     """`write` for each entry that is not None, in one append. After an error, none is written."""
     reducer, rule, native = device.backend(on_device)(), bins.rule(given_bins), call.log.ready()
     jobs = {tag: (v, rule) for tag, v in mapping.items() if not isinstance(v, Histogram)}
-    reducer.submit(jobs, call.step)
+    reducer.submit(jobs)
     outcomes, cores, filed_as = reducer.outcomes(), {}, {}
     for tag, values in mapping.items():
         if values is not None:

@@ -9,7 +9,7 @@ from fastai.learner import Recorder
 from fastai.torch_core import find_bs, num_distrib
 
 from tallyboard.integrations._session import Base, dated_directory
-from tallyboard.training._hooks import Patch
+from tallyboard.training._probes.hooks import Patch
 
 __all__ = ["MonitorCallback"]
 

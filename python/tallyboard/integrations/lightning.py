@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tallyboard.integrations._session import Base, dated_directory
-from tallyboard.training._outputs import samples_in
+from tallyboard.training._probes.nested import samples_in
 
 __all__ = ["MonitorCallback"]
 

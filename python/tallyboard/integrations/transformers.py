@@ -9,8 +9,8 @@ import transformers
 
 from tallyboard._errors import warn
 from tallyboard.integrations._session import Base, dated_directory
-from tallyboard.training._hooks import Patch
-from tallyboard.training._outputs import samples_in
+from tallyboard.training._probes.hooks import Patch
+from tallyboard.training._probes.nested import samples_in
 
 __all__ = ["MonitorCallback"]
 

@@ -1,48 +1,15 @@
-"""Checks of a Monitor's options, and the names of the kinds of things that it logs."""
+"""Checks of the options and arguments that a Monitor is given."""
 
 import difflib
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from tallyboard import _native
 from tallyboard._histogram import bins as rules
-from tallyboard._histogram.reducer import Reducer
-from tallyboard.training._selection import Selection
+from tallyboard.training._topics import DISTRIBUTIONS, SUMMARIES, Topics
 from tallyboard.writer import SummaryWriter
-
-# Names from the sets below.
-Kinds: TypeAlias = frozenset[str]
-
-NOTHING: Kinds = frozenset()
-SUMMARIES = frozenset(
-    {"metrics", "learning_rates", "batch_size", "speed", "memory"}
-    | {"weight_statistics", "gradient_norms", "update_ratios", "scaler"}
-)
-DISTRIBUTIONS = frozenset({"weights", "gradients", "activations", "overview"})
-IMAGES = frozenset({"images"})
-# Those that need a copy of the weights. The second measures the ratios for the overview alone.
-RATIOS = frozenset({"update_ratios", "overview_ratios"})
-# Those that one rank of a sharded model can log without the others.
-LOCAL = IMAGES | {"metrics", "batch_size", "speed", "memory", "scaler", "activations", "overview"}
-
-
-class Watching(NamedTuple):
-    """The options that say how a model's tensors are read."""
-
-    backend: type[Reducer]
-    rule: _native.Bins
-    selection: Selection
-    calls_per_layer: int
-    # False on a rank that only helps to reduce sharded tensors.
-    writes: bool
-    # Whether each tensor that gets a histogram also gets a census, for the overview.
-    surveys: bool
-    inside_compiled: bool
-    activation_gradients: bool
-    notes_rates: bool
-    recorded_steps: int
 
 
 def check_names(options: Iterable[str], monitor: Callable[..., Any]) -> None:
@@ -58,7 +25,7 @@ def check_writer_options(options: Mapping[str, Any]) -> None:
     SummaryWriter(**{**options, "log_dir": "unused", "write_to_disk": False}).close()
 
 
-def skipped(skip: Collection[str]) -> Kinds:
+def skipped(skip: Collection[str]) -> Topics:
     """The checked `skip` option."""
     names = frozenset([skip] if isinstance(skip, str) else skip)
     known = SUMMARIES | DISTRIBUTIONS | {"spikes"}
@@ -95,6 +62,19 @@ def scaler(given: Any) -> Any:
     if given is not None and not hasattr(given, "get_backoff_factor"):
         raise TypeError(f"scaler must be a GradScaler, not a {type(given).__name__}")
     return given if given is not None and given.is_enabled() else None
+
+
+def raises(on_divergence: str) -> bool:
+    """The checked `on_divergence` option."""
+    if on_divergence not in ("warn", "raise"):
+        raise ValueError(f"on_divergence must be 'warn' or 'raise', not {on_divergence!r}")
+    return on_divergence == "raise"
+
+
+def check_metrics(metrics: object) -> None:
+    """Raises unless `metrics` is a mapping."""
+    if not hasattr(metrics, "items"):
+        raise TypeError(f"metrics must map names to numbers, not be a {type(metrics).__name__}")
 
 
 def step(given: int) -> int:

@@ -15,8 +15,8 @@ from tallyboard._histogram.value import Histogram, core_of, histc, require_value
 from tallyboard._input import arrays
 from tallyboard._input.dynamo import untraced
 from tallyboard.training._pending import USUAL_MOST_BYTES, Pending
+from tallyboard.training._probes.unobserved import unobserved
 from tallyboard.training._records import Record, Writer
-from tallyboard.training._unobserved import unobserved
 
 # Not per thread: backward hooks and DataParallel's replicas run on threads of their own.
 _entered: list[EventStorage] = []

@@ -1,90 +1,105 @@
-"""The validation run: where an evaluation begins and ends, and what belongs to it."""
+"""The way of a validation batch: which evaluation it belongs to, and when that is written."""
 
-from collections.abc import Callable
+import os
 
 from tallyboard._errors import OnceWarner
-from tallyboard.training._divergence import Divergence
-from tallyboard.training._evaluation import Evaluation
-from tallyboard.training._metrics import Values
-from tallyboard.training._options import Kinds
-from tallyboard.training._pending import Pending
-from tallyboard.training._step_values import StepValues
-from tallyboard.training._unobserved import unobserved
-from tallyboard.training._watcher import Watcher
+from tallyboard._snapshot.snapshot import Snapshot
+from tallyboard.training._checks.divergence import Divergence
+from tallyboard.training._loop.clock import Clock
+from tallyboard.training._loop.evaluation import Evaluation
+from tallyboard.training._loop.metrics import Metrics
+from tallyboard.training._output.runs import TrainingRun, ValidationRun
+from tallyboard.training._probes.base import Probes
+from tallyboard.training._probes.unobserved import unobserved
+
+_PREFIX = "validation/"
 
 
 class Validation:
-    """Sorts validation batches into evaluations. `after_each` is called once each is written."""
+    """Takes the announcements and reports of validation batches."""
 
     def __init__(
         self,
-        pending: Pending,
-        storage: Pending,
-        watcher: Watcher,
-        logged: Kinds,
+        clock: Clock,
+        probes: Probes,
         divergence: Divergence,
+        train: TrainingRun,
+        run: ValidationRun,
         warner: OnceWarner,
-        after_each: Callable[[], None],
     ) -> None:
-        self.pending, self._storage, self._watcher = pending, storage, watcher
-        self._logs_activations = "activations" in logged
-        self._divergence, self._warner, self._after_each = divergence, warner, after_each
-        self.evaluation = Evaluation(pending, logged, warner)
+        self._clock, self._probes, self._divergence = clock, probes, divergence
+        self._train, self.run, self._warner = train, run, warner
 
-    @property
-    def is_under_way(self) -> bool:
-        """Whether an evaluation has begun and not ended."""
-        return self.evaluation.step is not None
-
-    def start_batch(self, step: int) -> None:
+    def announce(self, step: int) -> None:
         """Takes an announcement. The first batch of an evaluation shows its activations."""
-        is_first = step != self.evaluation.step
+        clock = self._clock
+        is_first = clock.evaluation is None or step != clock.evaluation.step
         if is_first:
             self.take_puts()
-            self._storage.write()
+            self._train.pending.write()
             self.end()
-            self.evaluation.begin(step, None, announced=True)
-        self._watcher.begin_validation_batch(step, is_first and self._logs_activations)
+            clock.begin_evaluation(step, is_announced=True, is_exact=True)
+        shows_activations = is_first and "activations" in clock.all_topics
+        unobserved(self._probes.begin_validation_batch, shows_activations)
 
-    def end_batch(self, step: int, training_step: int | None, values: Values, weight: int) -> None:
+    def report(self, step: int, metrics: Metrics, weight: int) -> None:
         """Takes a report, which may be the first of another evaluation."""
-        if not self.evaluation.continues_with(step, training_step):
-            self.end()
-            self.evaluation.begin(step, training_step, announced=False)
-        if not self.evaluation.is_announced:
-            self._watcher.forget_forward()
+        evaluation = self._evaluation_at(step, is_exact=False)
+        if not evaluation.is_announced:
+            unobserved(self._probes.forget_forward)
         self.take_puts()
-        self._take_activations()
-        self.evaluation.add(values, weight)
-        self._divergence.note_metrics(values, "validation/")
+        self._take_activations(evaluation.step)
+        evaluation.add(metrics, weight, self._warner)
+        self._divergence.examine(Snapshot(evaluation.step, metrics=metrics), _PREFIX)
 
-    def end_at(self, step: int, training_step: int | None, of_the_whole: Values) -> None:
+    def end_at(self, step: int, of_the_whole: Metrics) -> None:
         """Ends the evaluation at `step`, which need not have had any batches."""
-        if not self.evaluation.continues_with(step, training_step):
-            self.end()
-            self.evaluation.step = step
+        self._evaluation_at(step, is_exact=True)
         self.take_puts()
         self.end(of_the_whole)
-        self._divergence.note_metrics(of_the_whole, "validation/")
+        self._divergence.examine(Snapshot(step, metrics=of_the_whole), _PREFIX)
 
-    def end(self, of_the_whole: Values | None = None) -> None:
-        """Writes the evaluation that is under way, if one is."""
-        if self.is_under_way:
+    def end(self, of_the_whole: Metrics | None = None) -> None:
+        """Writes the evaluation that is under way, if one is, and then finishes the files."""
+        if self._clock.evaluation is not None:
             self.write(of_the_whole)
-            self._after_each()
+            self._hand_over_files()
 
-    def write(self, of_the_whole: Values | None = None) -> None:
-        """`end`, without the call of `after_each`."""
-        self._take_activations()
-        self.evaluation.write(of_the_whole)
+    def end_epoch(self, epoch: int) -> None:
+        """Ends any evaluation, writes the epoch's points, and finishes the files."""
+        self.write()
+        self.run.write_epoch(epoch)
+        self._hand_over_files()
+
+    def write(self, of_the_whole: Metrics | None = None) -> None:
+        """Writes the evaluation that is under way, if one is."""
+        if (evaluation := self._clock.end_evaluation()) is not None:
+            self._take_activations(evaluation.step)
+            self.run.write_evaluation(evaluation, of_the_whole)
 
     def take_puts(self) -> None:
         """What is put in the storage during an evaluation belongs to the validation run."""
-        if self.evaluation.step is not None and self._storage.records:
-            self._storage.give_to(self.pending, self.evaluation.step)
+        if (evaluation := self._clock.evaluation) is not None and self._train.pending.records:
+            self._train.pending.give_to(self.run.pending, evaluation.step)
 
-    def _take_activations(self) -> None:
-        if activations := unobserved(self._watcher.end_validation_batch):
-            found = StepValues(self._divergence, self._warner, "validation/")
-            found.add_histograms(activations)
-            self.pending.put(found.values, self.evaluation.step)
+    def _evaluation_at(self, step: int, is_exact: bool) -> Evaluation:
+        if (evaluation := self._clock.evaluation_continued_by(step)) is not None:
+            return evaluation
+        self.end()
+        return self._clock.begin_evaluation(step, is_announced=False, is_exact=is_exact)
+
+    def _take_activations(self, step: int) -> None:
+        unobserved(self._probes.end_validation_batch, snapshot := Snapshot(step))
+        if snapshot.rows:
+            self._divergence.examine(snapshot, _PREFIX)
+            self.run.write_activations(snapshot)
+
+    def _hand_over_files(self) -> None:
+        self._train.files.hand_over()
+        self.run.files.hand_over()
+
+
+def write_last_evaluation(clock: Clock, run: ValidationRun, creator: int) -> None:
+    """For a Monitor that is never closed. A forked child leaves this to its parent."""
+    if creator == os.getpid() and (evaluation := clock.end_evaluation()) is not None:
+        run.write_evaluation(evaluation)

@@ -1,0 +1,85 @@
+"""All that was measured at one step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tallyboard import _native
+from tallyboard._histogram.value import Histogram
+from tallyboard._snapshot.rows import (
+    ACTIVATION_GRADIENTS,
+    ACTIVATIONS,
+    GRADIENTS,
+    LOCAL_GRADIENTS,
+    WEIGHTS,
+    Key,
+    Row,
+)
+
+# The forward pass, the backward pass, and then the weights that the optimizer has made.
+_PHASES = {ACTIVATIONS: 0, ACTIVATION_GRADIENTS: 1, GRADIENTS: 2, LOCAL_GRADIENTS: 2, WEIGHTS: 3}
+
+
+@dataclass
+class Snapshot:
+    """A step's rows and numbers. What was not due is empty or None.
+
+    `rows` is in the order of computation, so gradients run from the last parameter to the first.
+    """
+
+    step: int
+    rows: dict[Key, Row] = field(default_factory=dict)
+    metrics: dict[str, float | Histogram] = field(default_factory=dict)
+    # Some metrics are read only to be checked.
+    unlogged_metrics: set[str] = field(default_factory=set)
+    # By the index of the parameter group.
+    learning_rates: dict[int, float] = field(default_factory=dict)
+    total_gradient_norm: float | None = None
+    total_gradient_norm_before_clipping: float | None = None
+    batch_size: int | None = None
+    # The model's first input images, side by side.
+    images: NDArray[Any] | None = None
+    # Each of these three is a few named numbers.
+    speed: dict[str, float] = field(default_factory=dict)
+    memory: dict[str, float] = field(default_factory=dict)
+    scaler: dict[str, float] = field(default_factory=dict)
+
+    def add_rows(self, rows: dict[Key, Row]) -> None:
+        """Adds rows behind the others of their kind. A row that is there only has its gaps filled.
+
+        Gaps arise when a step is reported before its optimizer has run.
+        """
+        for key, row in rows.items():
+            known = self.rows.setdefault(key, row)
+            if known is not row:
+                measured = row if known.stats is None else known
+                ratio = row.update_ratio if known.update_ratio is None else known.update_ratio
+                topics = known.topics | row.topics
+                self.rows[key] = replace(measured, update_ratio=ratio, topics=topics)
+        self.rows = dict(sorted(self.rows.items(), key=lambda item: _PHASES[item[0].kind]))
+
+    def of_kind(self, kind: str) -> list[tuple[Key, Row]]:
+        """The rows of one kind. Gradients come in the order of the model, like the weights."""
+        rows = [item for item in self.rows.items() if item[0].kind == kind]
+        return rows[::-1] if kind in (GRADIENTS, LOCAL_GRADIENTS) else rows
+
+    def in_model_order(self) -> list[tuple[Key, Row]]:
+        """All rows, kind by kind as `of_kind` gives them."""
+        return [item for kind in _PHASES for item in self.of_kind(kind)]
+
+    def statistics(self) -> Iterator[tuple[Key, Row, _native.Statistics]]:
+        """The rows that have statistics, in the order of computation."""
+        return ((key, row, row.stats) for key, row in self.rows.items() if row.stats is not None)
+
+
+class Snapshots(dict[int, Snapshot]):
+    """The snapshots of one report, by step. A report may bring news of earlier steps."""
+
+    def __missing__(self, step: int) -> Snapshot:
+        return self.setdefault(step, Snapshot(step))
+
+    def in_order(self) -> list[Snapshot]:
+        """The earliest first."""
+        return [self[step] for step in sorted(self)]

@@ -1,0 +1,109 @@
+"""A snapshot's rows as one record of a log. This is a stored format: see docs/reading.md.
+
+    version       uint32, little-endian
+    zlib stream   the length of the header, uint32
+                  the header: JSON with the lists "kinds", "names", "calls" and "measures"
+                  a column of float64 for each measure, with NaN where it was not taken
+
+A record names its measures, so a new measure needs no new version.
+"""
+
+import json
+import math
+import struct
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tallyboard._snapshot import rows
+from tallyboard._snapshot.snapshot import Snapshot
+
+PLUGIN = "tallyboard"
+TAG = "_tallyboard/snapshot"
+VERSION = 1
+
+_OF_FINITE_VALUES = "min", "max", "mean", "std", "rms"
+_OF_STATISTICS = "count", "nan_count", "inf_count", "norm", *_OF_FINITE_VALUES
+_OF_PRECISION = "zero_share", *rows.FORMAT_LOSSES
+MEASURES = *_OF_STATISTICS, *_OF_PRECISION, *rows.Channels._fields, "update_ratio"
+
+_UINT32 = struct.Struct("<I")
+# A few bytes of zlib can ask for any amount of memory. This is room for a million rows.
+_MOST_BYTES = 1 << 28
+# What the parsers raise for bytes that are no record.
+_DAMAGE = struct.error, zlib.error, ValueError, TypeError, KeyError, OverflowError, RecursionError
+
+
+class UnreadableError(Exception):
+    """A record cannot be decoded. The message says why, as in "with damaged contents"."""
+
+
+class Table(NamedTuple):
+    """The rows of one record, as columns."""
+
+    kinds: list[str]
+    names: list[str]
+    calls: NDArray[np.int64]
+    measures: dict[str, NDArray[np.float64]]
+
+    def column(self, measure: str) -> NDArray[np.float64]:
+        """A measure's values. They are NaN if the record was written before it existed."""
+        known = self.measures.get(measure)
+        return np.full(len(self.kinds), math.nan) if known is None else known
+
+
+def encode(snapshot: Snapshot) -> bytes:
+    """The record of a snapshot that has rows."""
+    kinds, names, calls = zip(*snapshot.rows, strict=True)
+    fields = {"kinds": kinds, "names": names, "calls": calls, "measures": MEASURES}
+    header = json.dumps(fields, separators=(",", ":")).encode()
+    # numpy turns None into NaN.
+    columns = np.array([*map(_measures, snapshot.rows.values())], "<f8").T.tobytes()
+    return _UINT32.pack(VERSION) + zlib.compress(_UINT32.pack(len(header)) + header + columns, 1)
+
+
+def decode(record: bytes) -> Table:
+    """The inverse of `encode`."""
+    try:
+        [version] = _UINT32.unpack_from(record)
+        if version > VERSION:
+            raise UnreadableError(f"of version {version}, which needs a later tallyboard")
+        return _decode(record[_UINT32.size :])
+    except _DAMAGE as error:
+        raise UnreadableError("with damaged contents") from error
+
+
+def _decode(compressed: bytes) -> Table:
+    stream = zlib.decompressobj()
+    body = stream.decompress(compressed, _MOST_BYTES)
+    header_end = _UINT32.size + _UINT32.unpack_from(body)[0]
+    header = json.loads(body[_UINT32.size : header_end])
+    kinds, names, measures = (list(header[field]) for field in ("kinds", "names", "measures"))
+    calls = np.array(header["calls"], np.int64).reshape(len(kinds))
+    are_texts = all(isinstance(text, str) for text in (*kinds, *names, *measures))
+    if not (stream.eof and are_texts and len(names) == len(kinds)):
+        raise ValueError("the parts of the record do not fit together")
+    columns = np.frombuffer(body[header_end:], "<f8").reshape(len(measures), len(kinds))
+    return Table(kinds, names, calls, dict(zip(measures, columns, strict=True)))
+
+
+def _measures(row: rows.Row) -> list[float | None]:
+    """The values of `MEASURES`."""
+    of_stats: tuple[float, ...] = ()
+    if (stats := row.stats) is not None:
+        of_stats = stats.num + stats.not_finite, stats.nan_count, stats.inf_count, rows.norm(stats)
+        if stats.num:
+            of_stats += stats.min, stats.max, *rows.mean_and_std(stats), rows.rms(stats)
+    of_precision = (row.precision.zero_share, *row.precision.losses) if row.precision else ()
+    return [
+        *_padded(of_stats, len(_OF_STATISTICS)),
+        *_padded(of_precision, len(_OF_PRECISION)),
+        *_padded(row.channels or (), len(rows.Channels._fields)),
+        row.update_ratio,
+    ]
+
+
+def _padded(values: tuple[float | None, ...], length: int) -> tuple[float | None, ...]:
+    return values + (math.nan,) * (length - len(values))

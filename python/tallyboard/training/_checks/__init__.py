@@ -1,0 +1,1 @@
+"""Checks take snapshots and give findings. They know no tensors."""

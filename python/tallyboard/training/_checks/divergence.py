@@ -1,0 +1,156 @@
+"""Finds NaN and infinite values, and the tensor in which they began."""
+
+import math
+from typing import NamedTuple
+
+from tallyboard._snapshot.finding import Finding
+from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, WEIGHTS, Key
+from tallyboard._snapshot.snapshot import Snapshot
+from tallyboard.training._loop.metrics import is_loss
+
+DIVERGENCE = "divergence"
+_USE_RECORDER = ". With flight_recorder=50, this warning would name the layer where it began"
+
+
+class _Fault(NamedTuple):
+    subject: str
+    description: str
+    step: int
+    # None for a metric.
+    kind: str | None = None
+
+
+class Divergence:
+    """Keeps the faults of a step until that step has been written.
+
+    Each metric gets one finding. Of a step's tensors only the first does, since one bad layer
+    spoils all that follows it. If the Monitor `raises`, a fault is found again each time.
+    """
+
+    def __init__(self, raises: bool, has_layers: bool, has_recorder: bool) -> None:
+        self.raises, self._has_recorder = raises, has_recorder
+        self._advice = _USE_RECORDER if has_layers and not has_recorder else ""
+        self._faults: list[_Fault] = []
+        # The subjects that get no further finding.
+        self.reported: set[str] = set()
+        self.restart()
+
+    def restart(self) -> None:
+        """Makes every fault new again, for training that has gone back to a checkpoint."""
+        self.reported.clear()
+        self._weights_are_reported = False
+        # The last step whose tensors were all finite, and the first fault in training since then.
+        self._clean_step: int | None = None
+        self._spoiled_step: int | None = None
+        # Whether the last tensors of training had faults whose source cannot be known.
+        self.has_spread = False
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether `take_findings` would give any."""
+        return any(fault.subject not in self.reported for fault in self._faults)
+
+    def examine_training(self, snapshot: Snapshot, previous_step: int | None) -> None:
+        """Notes the faults of a training step. `previous_step` is the step reported before it."""
+        step, tensors = snapshot.step, _tensor_faults(snapshot, "")
+        metrics = _metric_faults(snapshot, "")
+        loss_is_bad = any(is_loss(fault.subject) for fault in metrics)
+        if snapshot.rows:
+            self.has_spread = bool(tensors) and not self._knows_source(
+                snapshot, next(iter(tensors)), loss_is_bad, previous_step
+            )
+        if loss_is_bad or any(key.kind != ACTIVATIONS for key in tensors):
+            self._spoiled_step = step if self._spoiled_step is None else self._spoiled_step
+        elif snapshot.rows:
+            self._clean_step, self._spoiled_step = step, None
+        hides_source = bool(tensors) and self.has_spread and not self._has_recorder
+        if hides_source or not snapshot.of_kind(ACTIVATIONS):
+            metrics = [
+                self._with_advice(each) if is_loss(each.subject) else each for each in metrics
+            ]
+        if not hides_source:
+            self._add([*tensors.values()], metrics)
+        elif loss_is_bad or any(map(is_loss, self.reported)):  # The loss has the one finding.
+            self._add([], metrics)
+            self._weights_are_reported |= any(key.kind == WEIGHTS for key in tensors)
+        else:
+            self._add([self._with_advice(_spread_fault(tensors, step))], metrics)
+
+    def examine(self, snapshot: Snapshot, prefix: str = "") -> None:
+        """Notes the faults of anything but a training step."""
+        self._add([*_tensor_faults(snapshot, prefix).values()], _metric_faults(snapshot, prefix))
+
+    def take_findings(self) -> list[Finding]:
+        """The faults that are new since the last call, causes first."""
+        faults, self._faults = self._faults, []
+        firsts = {fault.subject: fault for fault in reversed(faults)}
+        new = [f for f in faults if f is firsts[f.subject] and f.subject not in self.reported]
+        if not self.raises:
+            self.reported.update(fault.subject for fault in new)
+            self._weights_are_reported |= any(fault.kind == WEIGHTS for fault in new)
+        told = new[:1] if new and new[0].kind else [fault for fault in new if not fault.kind]
+        return [
+            Finding(DIVERGENCE, subject, step, f"divergence at step {step}: {description}")
+            for subject, description, step, _ in told
+        ]
+
+    def _add(self, tensors: list[_Fault], metrics: list[_Fault]) -> None:
+        """The metrics are computed after the forward pass, and before all else."""
+        tensors = [] if self._weights_are_reported else tensors
+        self._faults += [fault for fault in tensors if fault.kind == ACTIVATIONS]
+        self._faults += metrics
+        self._faults += [fault for fault in tensors if fault.kind != ACTIVATIONS]
+
+    def _with_advice(self, fault: _Fault) -> _Fault:
+        return fault._replace(description=fault.description + self._advice)
+
+    def _knows_source(
+        self, snapshot: Snapshot, first: Key, loss_is_bad: bool, previous_step: int | None
+    ) -> bool:
+        """Whether the first bad tensor is where the fault began.
+
+        One bad update spoils the weights of all layers. From then on, the first bad tensor is
+        merely the first that is computed.
+        """
+        if loss_is_bad and first.kind != ACTIVATIONS:
+            return False
+        weights = [stats for key, _, stats in snapshot.statistics() if key.kind == WEIGHTS]
+        if weights and not any(stats.not_finite for stats in weights):
+            return True
+        if self._spoiled_step is not None and self._spoiled_step < snapshot.step:
+            return False
+        if previous_step is None or self._clean_step in (previous_step, snapshot.step):
+            return True
+        # The step before was not measured. Is anything finite that a bad update would have spoiled?
+        if first.kind != ACTIVATIONS and any(map(is_loss, snapshot.metrics)):
+            return True
+        for key, row, _ in snapshot.statistics():
+            if key == first:
+                break
+            if key.kind != ACTIVATION_GRADIENTS and (row.is_trained or key.kind != ACTIVATIONS):
+                return True
+        return False
+
+
+def _metric_faults(snapshot: Snapshot, prefix: str) -> list[_Fault]:
+    return [
+        _Fault(prefix + name, f"{prefix + name!r} is {value}", snapshot.step)
+        for name, value in snapshot.metrics.items()
+        if isinstance(value, float) and not math.isfinite(value)
+    ]
+
+
+def _tensor_faults(snapshot: Snapshot, prefix: str) -> dict[Key, _Fault]:
+    faults = {}
+    for key, _, stats in snapshot.statistics():
+        # The gradients of activations carry a GradScaler's scale, and overflow at times by design.
+        if stats.not_finite and key.kind != ACTIVATION_GRADIENTS:
+            subject = prefix + key.tag
+            counts = f"{stats.nan_count} NaN and {stats.inf_count} infinite values"
+            faults[key] = _Fault(subject, f"{subject!r} has {counts}", snapshot.step, key.kind)
+    return faults
+
+
+def _spread_fault(tensors: dict[Key, _Fault], step: int) -> _Fault:
+    description = f"NaN or infinite values from an earlier step are in {len(tensors)} tensors"
+    return _Fault("the model", description, step, list(tensors)[-1].kind)

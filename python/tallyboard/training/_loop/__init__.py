@@ -1,0 +1,1 @@
+"""Where the loop is: its steps, micro-batches and evaluations, and what is due."""

@@ -1,0 +1,1 @@
+"""Outputs turn snapshots and findings into records. They know no tensors."""

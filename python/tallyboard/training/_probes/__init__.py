@@ -1,0 +1,1 @@
+"""All that knows torch and JAX. Probes measure the model, and fill the rows of a snapshot."""

@@ -1,0 +1,74 @@
+"""How far an optimizer's step moves the weights, from one copy of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tallyboard import _native
+from tallyboard._errors import attempt
+from tallyboard._histogram import operations
+from tallyboard._input import arrays, tensors
+from tallyboard._snapshot import rows
+from tallyboard.training._probes.measuring import STATISTICS, with_both_parts
+from tallyboard.training._probes.parameters import Parameters
+
+# Gives the 2-norm of each parameter's change, by name. It waits for the devices.
+LaterNorms = Callable[[], dict[str, float]]
+
+
+class WeightsBefore:
+    """A copy of some parameters from before an update."""
+
+    def __init__(self, parameters: dict[str, Tensor]) -> None:
+        trained = {name: p.detach() for name, p in parameters.items() if p.requires_grad}
+        self._pairs = {name: (p.clone(), parameters[name]) for name, p in trained.items()}
+
+    def changes(self, parameters: Parameters, step: int | None) -> LaterNorms:
+        """Starts on the norms of the changes, and gives up the copy."""
+        pairs, self._pairs = self._pairs, {}
+        on_host = {} if parameters.are_sharded else _borrowed(pairs)
+        found = zip(on_host, _native.distances([*on_host.values()]), strict=True)
+        norms = {name: norm for name, norm in found if not isinstance(norm, Exception)}
+        others = {name: _difference(*pair) for name, pair in pairs.items() if name not in on_host}
+        measurement = parameters.measure(rows.WEIGHTS, others, STATISTICS, step)
+
+        def all_norms() -> dict[str, float]:
+            for key, row in measurement.take().items():
+                if isinstance(row, rows.Row) and row.stats is not None:
+                    norms[key.name] = rows.norm(row.stats)
+            return {name: norms[name] for name in names if name in norms}
+
+        names = list(pairs)
+        return all_norms
+
+
+def _borrowed(
+    pairs: dict[str, tuple[Tensor, Tensor]],
+) -> dict[str, tuple[_native.Array, _native.Array]]:
+    borrowed = {}
+    for name, (old, new) in pairs.items():
+        first, second = (attempt(name, arrays.borrow, each) for each in (old, new))
+        if isinstance(first, _native.Array) and isinstance(second, _native.Array):
+            borrowed[name] = first, second
+    return borrowed
+
+
+def _difference(old: Any, new: Any) -> Any:
+    """Values whose norm is that of `old - new`, placed like them. Overwrites `old`.
+
+    The difference of two 16-bit floats need not fit in one, so theirs is taken in a wider type.
+    """
+    old, new = with_both_parts(old), with_both_parts(new.detach())
+    is_sharded = tensors.is_dtensor(old)
+    before, after = (old.to_local(), new.to_local()) if is_sharded else (old, new)
+    is_plain = type(before) is Tensor and before.layout is torch.strided and not before.is_meta
+    if not (is_plain and old.dtype in (torch.bfloat16, torch.float16)):
+        return old.sub_(new)
+    norms = operations.distances(before, after)
+    if not is_sharded:
+        return norms
+    placing = old.device_mesh, old.placements
+    norms = norms.view(-1, *[1] * (old.ndim - 1))
+    return old.from_local(norms, *placing, run_check=False, shape=old.shape, stride=old.stride())

@@ -1,0 +1,151 @@
+"""A model's parameters and layers, under the names they have without torch's wrappers."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from tallyboard.training._probes import hooks
+from tallyboard.training._probes.selection import Selection
+
+_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
+_REPLICATORS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_CHANNELS_FIRST = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm
+
+
+class Structure:
+    """Notices when modules are added to a model, replaced or removed, without walking it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = [module._modules for _, module in _walk(model)]
+        self._children = self._current_children()
+
+    def has_changed(self) -> bool:
+        """Whether the model has other modules than it had when this object was made."""
+        return self._current_children() != self._children
+
+    def _current_children(self) -> list[nn.Module | None]:
+        return [*chain.from_iterable(table.values() for table in self._tables)]
+
+
+def check(model: nn.Module) -> None:
+    """Raises unless the model's parameters can be read truthfully."""
+    # FSDP1's shards are plain tensors, which would be logged as if they were whole.
+    if any("_fsdp_wrapped_module" in module._modules for module in model.modules()):
+        raise TypeError("a FullyShardedDataParallel model cannot be watched; use fully_shard")
+
+
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Each parameter that has values. A tied one comes once, under its first name."""
+    found: dict[str, Tensor] = {}
+    seen = set()
+    for path, module in _walk(model):
+        for name, parameter in module._parameters.items():
+            if not (parameter is None or id(parameter) in seen or is_lazy(parameter)):
+                seen.add(id(parameter))
+                found[f"{path}.{name}" if path else name] = parameter
+    return found
+
+
+def layers(
+    model: nn.Module, selection: Selection, evaluating: bool = False, through_compiled: bool = False
+) -> dict[str, nn.Module]:
+    """The selected modules whose outputs are logged.
+
+    These are the modules that have no children or have parameters of their own, and the containers
+    that `include` names. A compiled part is a layer too. The layers inside it come only with
+    `through_compiled`, since an ordinary hook there would break its graph. A parametrization,
+    such as `weight_norm`, is no layer: what it puts out is a weight.
+    """
+    is_whole = _is_compiled_or_fused if evaluating else is_compiled
+    found: dict[str, nn.Module] = {}
+    walked = _walk(model, _is_scripted if through_compiled else is_whole, parametrizations=False)
+    for path, module in walked:
+        name = path or "output"
+        has_parameters = module._parameters or _is_parametrized(module)
+        wanted = has_parameters or not module._modules or selection.names(name)
+        if (wanted or is_whole(module)) and can_hook(module) and selection.has(name):
+            # A wrapper and the module inside it have one name, and the outer one is kept.
+            found.setdefault(name, module)
+    return found
+
+
+def names(model: nn.Module, through_compiled: bool) -> Iterator[str]:
+    """The names that a pattern can select."""
+    walked = _walk(model, _is_scripted if through_compiled else is_compiled)
+    yield from (path or "output" for path, _ in walked)
+    yield from parameters(model)
+
+
+def can_hook(module: nn.Module) -> bool:
+    """Whether the module runs as Python, unlike one of TorchScript, which has `_c`."""
+    return "_c" not in vars(module)
+
+
+def inside_fused_evaluation(model: nn.Module) -> set[nn.Module]:
+    """The modules that torch evaluates together by one kernel, unless one of them has a hook."""
+    fused = (module for _, module in _walk(model, _is_compiled_or_fused) if is_fused(module))
+    return {member for module in fused for member in module.modules()}
+
+
+def channel_axis(layer: nn.Module) -> int | None:
+    """The axis of the channels in a layer's output, if its type says."""
+    if isinstance(layer, _CHANNELS_FIRST):
+        return 1
+    return -1 if isinstance(layer, (nn.Linear, nn.Embedding, nn.LayerNorm)) else None
+
+
+def is_trained(layer: nn.Module) -> bool:
+    """Whether the layer has trainable parameters of its own."""
+    own = layer.parameters() if _is_parametrized(layer) else layer._parameters.values()
+    return any(parameter is not None and parameter.requires_grad for parameter in own)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the module's own call is that of a compiler or of TorchScript."""
+    if "_orig_mod" in module._modules or hooks.is_compiled_in_place(module):
+        return True
+    marks = getattr(module.forward, "__dict__", ())
+    compiled_forward = "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
+    return compiled_forward or not can_hook(module)
+
+
+def is_fused(module: nn.Module) -> bool:
+    """Whether torch evaluates the module in one kernel, unless it finds a hook in it."""
+    return isinstance(module, nn.TransformerEncoderLayer)
+
+
+def _is_parametrized(module: nn.Module) -> bool:
+    return "parametrizations" in module._modules
+
+
+def _is_scripted(module: nn.Module) -> bool:
+    return not can_hook(module)
+
+
+def _is_compiled_or_fused(module: nn.Module) -> bool:
+    return is_fused(module) or is_compiled(module)
+
+
+def _walk(
+    model: nn.Module,
+    is_whole: Callable[[nn.Module], bool] | None = None,
+    parametrizations: bool = True,
+) -> list[tuple[str, nn.Module]]:
+    """Each module once, parents first, without those inside a module that `is_whole`."""
+    found, seen, waiting = [], set(), [("", model)]
+    while waiting:
+        path, module = entry = waiting.pop()
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        found.append(entry)
+        if not module._modules or (is_whole and is_whole(module)):
+            continue
+        replicates, prefix = isinstance(module, _REPLICATORS), f"{path}." if path else ""
+        for name, child in reversed(list(module._modules.items())):
+            if child is not None and (parametrizations or name != "parametrizations"):
+                wrapped = replicates or name in _WRAPPER_NAMES
+                waiting.append((path if wrapped else prefix + name, child))
+    return found

@@ -1,0 +1,104 @@
+"""The optimizers of a Monitor, which may be replaced while it runs."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from tallyboard.training._loop.rates import LaterRates
+from tallyboard.training._probes.parameters import Parameters
+from tallyboard.training._probes.recorder import Recorder
+from tallyboard.training._probes.updates import UpdateProbe
+from tallyboard.training._topics import NOTHING, Topics
+
+
+class Optimizers:
+    """A probe for each optimizer. `given` is one, a list, or a function that returns either."""
+
+    def __init__(
+        self, given: Any, parameters: Parameters, recorder: Recorder | None, notes_rates: bool
+    ) -> None:
+        self._given, self._parameters, self._recorder = given, parameters, recorder
+        self._notes_rates = notes_rates
+        self._is_function = callable(given) and not hasattr(given, "param_groups")
+        self.may_change = self._is_function or isinstance(given, list)
+        self._armed: tuple[Topics, int | None] = NOTHING, None
+        self._followed: list[Any] = []
+        self.probes: list[UpdateProbe] = []
+        for each in self._current():
+            _unwrapped(each)
+
+    def follow(self) -> None:
+        """Moves the hooks to the optimizers that are in use now."""
+        if (current := self._current()) == self._followed:
+            return
+        old = {id(probe.optimizer): probe for probe in self.probes}
+        optimizers = [_unwrapped(each) for each in current]
+        self._followed = current
+        self.probes = [
+            old.pop(id(each)) if id(each) in old else self._new_probe(each) for each in optimizers
+        ]
+        for probe in self.probes:
+            probe.is_alone = len(self.probes) == 1
+            probe.overdue = probe.overdue.union(*(gone.overdue for gone in old.values()))
+        for probe in old.values():
+            probe.close()
+        self.arm(*self._armed)
+
+    def arm(self, expected: Topics, step: int | None) -> None:
+        """Adds the hooks for what is expected or overdue, and removes the others."""
+        self._armed = expected, step
+        for probe in self.probes:
+            probe.arm(expected, step)
+
+    @property
+    def overdue(self) -> Topics:
+        """What was due while an optimizer did not step."""
+        return NOTHING.union(*(probe.overdue for probe in self.probes))
+
+    def with_first_groups(self) -> Iterator[tuple[UpdateProbe, int]]:
+        """Each probe, with the number of its first parameter group among those of all."""
+        first = 0
+        for probe in self.probes:
+            yield probe, first
+            first += len(probe.optimizer.param_groups)
+
+    def take_rates(self) -> LaterRates:
+        """The rates that were used since the last call. Runs at every step."""
+        used = None
+        for probe in self.probes:
+            if (rates := probe.used_rates) is not None:
+                used, probe.used_rates = used or {}, None
+                used[probe] = rates
+        return None if used is None else partial(_numbered, self.probes, used)
+
+    def close(self) -> None:
+        """Removes the hooks."""
+        for probe in self.probes:
+            probe.close()
+        self.may_change = False
+
+    def _current(self) -> list[Any]:
+        given = self._given() if self._is_function else self._given
+        several = given if isinstance(given, (list, tuple)) else [given]
+        return [each for each in several if each is not None]
+
+    def _new_probe(self, optimizer: Any) -> UpdateProbe:
+        probe = UpdateProbe(optimizer, self._parameters, self._recorder)
+        if self._notes_rates:
+            probe.note_rates()
+        return probe
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """The optimizer without a trainer's wrapper. Raises if it is none."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    if not (hasattr(inner, "param_groups") and hasattr(inner, "step")):
+        kind = type(optimizer).__name__
+        raise TypeError(f"an optimizer with step() and param_groups is expected, not {kind}")
+    return inner
+
+
+def _numbered(probes: list[UpdateProbe], used: dict[UpdateProbe, list[Any]]) -> dict[int, float]:
+    groups = (used.get(each) or [None] * len(each.optimizer.param_groups) for each in probes)
+    rates = (rate for each in groups for rate in each)
+    return {group: float(rate) for group, rate in enumerate(rates) if rate is not None}
