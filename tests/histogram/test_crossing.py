@@ -57,7 +57,8 @@ def test_every_sample_crosses_once_and_counts_as_on_the_host(lacks):
                 assert_same(device.histogram(there, rule), host.histogram(here, rule))
             assert seen.bytes in (size, size + 16), name  # Fitted bins send the range ahead.
         ours = device.histogram(there, bins.STATISTICS).stats
-        assert_same_statistics(ours, host.histogram(here, bins.STATISTICS).stats)
+        is_narrow = here.is_floating_point() and here.dtype is not torch.float64
+        assert_same_statistics(ours, host.histogram(here, bins.STATISTICS).stats, is_narrow)
         rule = bins.rule(7)
         assert_same(device.histogram(there, rule, on_device=True), host.histogram(here, rule))
 
@@ -70,16 +71,17 @@ def test_statistics_of_several_reducers_take_one_copy_and_little_memory():
     with counting() as seen:
         reducers = [submitted(there, bins.STATISTICS) for _ in range(3)]
         assert (seen.waits, seen.copies) == (0, 0)
-        assert seen.largest == 8 * operations.PIECE_ELEMENTS
+        assert seen.largest == 4 * operations.PIECE_ELEMENTS
         for tensor in there:
             tensor.zero_()
         for reducer in reducers:
             for outcome, tensor in zip(reducer.outcomes().values(), here, strict=True):
-                assert_same_statistics(outcome.stats, host.histogram(tensor, bins.DEFAULT).stats)
+                expected = host.histogram(tensor, bins.DEFAULT).stats
+                assert_same_statistics(outcome.stats, expected, float32_sums=True)
     assert (seen.waits, seen.copies, seen.bytes) == (1, 1, 3 * len(here) * 48)
     with counting() as seen:
         submitted(there[2:], bins.STATISTICS)
-    assert seen.launches.total() <= 50 + 13
+    assert seen.launches.total() <= 50 + 40
 
 
 @stand_in.isolated

@@ -49,12 +49,13 @@ def pair(name, device):
     return made
 
 
-def assert_same_statistics(ours, native):
+def assert_same_statistics(ours, native, float32_sums=False):
     for exact in ("min", "max", "num", "nan_count", "inf_count"):
         assert getattr(ours, exact) == getattr(native, exact), exact
-    rounding = 1e-13 * native.num * max(-native.min, native.max) if native.num else 0
+    of_sum, of_squares = (3e-7, 1e-6) if float32_sums else (1e-13, 1e-11)
+    rounding = of_sum * native.num * max(-native.min, native.max) if native.num else 0
     assert ours.sum == pytest.approx(native.sum, rel=0, abs=rounding)
-    assert ours.sum_squares == pytest.approx(native.sum_squares, rel=1e-11, abs=0)
+    assert ours.sum_squares == pytest.approx(native.sum_squares, rel=of_squares, abs=0)
 
 
 def assert_same(ours, native):

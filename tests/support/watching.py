@@ -70,9 +70,10 @@ def assert_describes(histogram, tensor):
     assert list(histogram.bucket) == [0, *counts]
 
 
-def measured(values, backend=DefaultReducer):
+def measured(values, channel_axis=None):
     """The row that a Monitor makes of a tensor for its overview."""
-    (measurement := Measurement(backend)).add({Key("weights", "x"): values}, Request(None, True))
+    measurement = Measurement(DefaultReducer)
+    measurement.add({Key("activations", "x"): values}, Request(None, True, channel_axis))
     [row] = measurement.take().values()
     return row
 

@@ -312,3 +312,50 @@ def test_steps_that_a_scaler_skips_have_no_gradients(tmp_path, fused):
 def test_bad_options(tmp_path, model, steps, error):
     with pytest.raises(error, match="flight_recorder"):
         Monitor(tmp_path, model, flight_recorder=steps)
+
+
+@pytest.mark.parametrize("spoiled_batch", [0, 1])
+@pytest.mark.parametrize("reports_each", [False, True])
+def test_each_announced_micro_batch_belongs_to_its_step(
+    tmp_path, parts, spoiled_batch, reports_each
+):
+    """A trainer's callback announces each micro-batch, and reports only the step."""
+    model, optimizer = parts
+    monitor = Monitor(tmp_path, *parts, flight_recorder=10)
+    words = "step 15: 'loss' is nan. The first layer to go wrong was 'gain', at step 15"
+    with pytest.warns(TallyboardWarning, match=words), monitor:  # noqa: PT031
+        for step in range(16):
+            optimizer.zero_grad()
+            total = 0
+            for index in range(2):
+                monitor.on_batch_start(step)
+                model.gain.factor = math.nan if (step, index) == (15, spoiled_batch) else 1
+                (loss := model(torch.randn(64, 4)).square().mean()).backward()
+                total += loss.item()
+                if reports_each and not index:
+                    monitor.on_batch_end(step, {})
+            optimizer.step()
+            monitor.on_batch_end(step, {"loss": total})
+    assert math.isfinite(logged(tmp_path)["flight_recorder/largest/gain"][14])
+
+
+@pytest.mark.parametrize("layer", ["b", "c"])
+@pytest.mark.parametrize("step", [7, 9])
+@pytest.mark.parametrize("distribution_interval", [None, 10])
+def test_without_it_no_layer_is_blamed_for_a_nan_that_has_spread(
+    tmp_path, parts, layer, step, distribution_interval
+):
+    def spoil(now):
+        if now == step:
+            parts[0].get_submodule(layer).weight.data[0, 0] = math.nan
+
+    intervals = {"summary_interval": 10, "distribution_interval": distribution_interval}
+    with pytest.warns(TallyboardWarning) as caught, Monitor(tmp_path, *parts, **intervals) as m:
+        train(m, *parts, range(22), spoil)
+    [message] = (str(each.message) for each in caught)
+    assert message.startswith(f"divergence at step {step}: 'loss' is nan. With flight_recorder=")
+    log = logged(tmp_path)
+    assert log["not_finite/weights/a.weight"][20] == 32
+    for later, text in log.get("_overview/layers/text_summary", {}).items():
+        first_row = text.string_val[0].splitlines()[2]
+        assert (b"recorder can name its source" in first_row) == (later > 0)

@@ -16,7 +16,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 
 from tallyboard import TallyboardWarning
-from tallyboard.training import Monitor, _taps
+from tallyboard.training import Monitor
+from tallyboard.training._probes import taps
 
 from support.watching import assert_describes, logged, names_below
 
@@ -128,7 +129,7 @@ def test_the_same_histograms_and_weights_from_as_many_graphs(tmp_path, truth, wa
 @pytest.mark.parametrize("way", WAYS)
 def test_a_torch_that_cannot_tap_gradients(tmp_path, truth, way, backend, monkeypatch):
     """This is also the test that `make test-versions` runs with such a torch."""
-    monkeypatch.setattr(_taps, "CAN_TAP_GRADIENTS", False)
+    monkeypatch.setattr(taps, "CAN_TAP_GRADIENTS", False)
     unwatched = train(WAYS[way](network(), backend))
     torch.compiler.reset()
     with pytest.warns(TallyboardWarning, match="'activation_gradients'.*Upgrade torch"):
@@ -356,3 +357,19 @@ def test_the_gradient_of_a_view_that_is_changed_in_place(tmp_path):
         monitor.on_batch_end(0, {})
     found = logged(tmp_path)["activation_gradients/0"][0]
     assert (found.num, found.sum) == (6, 4)
+
+
+def test_taps_that_are_captured_in_a_cuda_graph_read_nothing_and_say_so(tmp_path, monkeypatch):
+    torch.compiler.reset()
+    model = torch.compile(nn.Sequential(nn.Linear(2, 2)), backend="eager", fullgraph=True)
+    options = {"inside_compiled": True, "distribution_interval": 1, "skip": ["gradient_norms"]}
+    with Monitor(tmp_path, model, flight_recorder=4, **options) as monitor:
+        model(torch.ones(1, 2)).sum().backward()
+        monitor.on_batch_end(0, {})
+        with monkeypatch.context() as capture:
+            capture.setattr("tallyboard.training._probes.hooks.is_capturing", lambda: True)
+            model(torch.ones(1, 2))
+        with pytest.warns(TallyboardWarning) as caught:
+            monitor.on_batch_end(1, {})
+    assert "torch has put their taps into a CUDA graph" in str(caught[0].message)
+    assert list(logged(tmp_path)["activations/0"]) == [0]

@@ -3,13 +3,16 @@
 import copy
 import math
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from tallyboard import TallyboardWarning
+from tallyboard._snapshot.rows import mean_and_std
 from tallyboard.training import Monitor
+from tallyboard.training._probes import sizes
 
 from support import stand_in
 from support.watching import logged, lost_shares, measured
@@ -54,7 +57,9 @@ def assert_same_numbers(ours, expected):
     for tag in tags:
         for step, value in expected[tag].items():
             if isinstance(value, float):
-                assert ours[tag][step] == pytest.approx(value, rel=1e-5), tag
+                # A deviation comes from two sums, which round it by up to 1e-8 times the mean.
+                least = 1e-8 if tag == "weight_std/norm.weight" else 1e-12
+                assert ours[tag][step] == pytest.approx(value, rel=1e-5, abs=least), tag
             elif hasattr(value, "bucket"):
                 assert list(ours[tag][step].bucket) == list(value.bucket), tag
             else:
@@ -175,3 +180,56 @@ def test_the_shares_are_exact_on_a_device(has_float64):
     values[0, :4] = torch.tensor([0, -0.0, math.nan, math.inf])
     found = measured(values.to(stand_in.DEVICE).T).precision
     assert found == (2 / (values.numel() - 1), lost_shares(values))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_short_of_memory", [False, True])
+@stand_in.isolated
+def test_the_measures_take_no_float64_copy_and_fall_back_to_the_host(dtype, is_short_of_memory):
+    values = (torch.randn(512, 256) * torch.randn(512, 256).mul(4).exp() + 1).to(dtype)
+    there = values.to(stand_in.DEVICE)
+    if is_short_of_memory:
+        stand_in.abilities.largest_allocation = 100
+    with stand_in.counting() as seen:
+        found = measured(there, channel_axis=-1)
+    expected = measured(values, channel_axis=-1)
+    assert seen.largest <= 4 * values.numel()
+    assert (found.precision, found.channels) == (expected.precision, expected.channels)
+    assert (found.stats.min, found.stats.max) == (expected.stats.min, expected.stats.max)
+    for total in ("sum", "sum_squares"):
+        assert getattr(found.stats, total) == pytest.approx(
+            getattr(expected.stats, total), rel=1e-6
+        )
+
+
+@stand_in.isolated
+def test_the_recorder_waits_for_a_scale_that_the_host_needs(monkeypatch):
+    gradient, scale = torch.tensor([[6.0], [8.0]]), torch.tensor(2.0).to(stand_in.DEVICE)
+    asked, to = [], torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda *a, **k: asked.append(k) or to(*a, **k))
+    for each in (gradient, gradient.expand(2, 1).to(torch.complex64)):
+        [(norm,)] = sizes.of_gradients({"w": SimpleNamespace(grad=each)}, scale).values()
+        assert float(norm) == 5
+    assert not any(options.get("non_blocking") for options in asked)
+
+
+@pytest.mark.parametrize("source", ["metric", "optimizer"])
+@stand_in.isolated
+def test_with_no_model_the_device_in_use_is_waited_for(tmp_path, source):
+    weight, waited = torch.ones(1, device=stand_in.DEVICE), []
+    torch.standin.synchronize = waited.append
+    optimizer = torch.optim.SGD([weight]) if source == "optimizer" else None
+    with Monitor(tmp_path, None, optimizer) as monitor:
+        monitor.on_batch_end(0, {"loss": weight if source == "metric" else 1})
+    assert waited == [weight.device]
+
+
+@stand_in.isolated
+def test_sums_in_float32_keep_a_narrow_spread_and_extreme_sizes():
+    normal = torch.randn(100_000, generator=torch.Generator().manual_seed(0))
+    spoiled = normal.index_fill(0, torch.tensor([0, 1]), math.inf) + 5
+    for values in (1 + normal / 1e4, -1 + normal / 1e4, normal * 5e37, normal * 1e-41, spoiled):
+        found, expected = (measured(each).stats for each in (values.to(stand_in.DEVICE), values))
+        assert mean_and_std(found) == pytest.approx(mean_and_std(expected), rel=1e-5, abs=0)
+    nothing = measured(torch.full((3,), math.nan).to(stand_in.DEVICE)).stats
+    assert (nothing.num, nothing.sum, nothing.sum_squares, nothing.nan_count) == (0, 0, 0, 3)

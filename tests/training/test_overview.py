@@ -150,25 +150,52 @@ def test_the_channels_of_a_convolution_are_its_second_axis(tmp_path):
     assert re.search(r"1 \(output\): \S+ in channel 3", others)
 
 
-def test_an_adapter_that_starts_at_zero_raises_no_alarm(tmp_path):
-    model = nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 16, bias=False))
-    nn.init.zeros_(model[1].weight)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+class Adapted(nn.Module):
+    """A frozen layer with a low-rank adapter, whose second matrix starts at zero."""
 
-    def train():
-        optimizer.zero_grad()
-        (model(torch.randn(32, 16) + 1) - 1).square().mean().backward()
-        optimizer.step()
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(16, 16).requires_grad_(False)
+        self.adapter = nn.Sequential(
+            nn.Linear(16, 4), nn.Linear(4, 16, bias=False), nn.Dropout(0.1)
+        )
+        nn.init.zeros_(self.adapter[1].weight)
 
-    train()
-    with Monitor(tmp_path, model, optimizer, distribution_interval=200) as monitor:
-        for step in range(201):
-            train()
+    def forward(self, values):
+        return self.base(values) + self.adapter(values)
+
+
+@pytest.mark.parametrize("skip", [[], ["activations"], ["gradients"], ["update_ratios"]])
+@pytest.mark.parametrize(("interval", "warm_up"), [(1, 1e-6), (200, 1)])
+def test_an_adapter_that_starts_at_zero_raises_no_alarm(tmp_path, skip, interval, warm_up):
+    optimizer = torch.optim.Adam((model := Adapted()).parameters(), 1e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, warm_up, total_iters=4)
+    options = {"distribution_interval": interval, "skip": skip}
+    with Monitor(tmp_path, model, optimizer, **options) as monitor:
+        for step in range(max(interval + 1, 5)):
+            optimizer.zero_grad()
+            (model(torch.randn(32, 16) + 1) - 3).square().mean().backward()
+            optimizer.step()
+            schedule.step()
             monitor.on_batch_end(step, {})
     log = logged(tmp_path)
-    assert log["_overview/worst_update_ratio"][0] > 0.1
-    assert log["_overview/worst_growth"][200] > 100
+    if not skip:  # The values are logged as they are.
+        first = [log[f"_overview/worst_{name}"][0] for name in ("zeros", "update_ratio")]
+        assert (*first, log["_overview/worst_vanishing_gradient"][0]) == (1, 1, 0)
     assert not any(b"**" in t.string_val[0] for t in log["_overview/layers/text_summary"].values())
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_gradient_that_is_only_rounding_noise_has_no_underflow(tmp_path, is_frozen):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    model[0].weight.requires_grad_(not is_frozen)
+    with Monitor(tmp_path, model, **EVERY_STEP) as monitor:
+        model(torch.randn(4, 3, 9, 9)).square().mean().backward()
+        monitor.on_batch_end(0, {})
+    log = logged(tmp_path)
+    assert lost_shares(model[0].bias.grad)[0] > 0.5
+    assert log["_overview/worst_share_float16_underflow"][0] < 0.05
+    assert "0.bias" not in str(table(log, 0, "number_formats"))
 
 
 def test_a_gradient_that_vanishes(tmp_path):

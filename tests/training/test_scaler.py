@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -85,3 +86,10 @@ def test_a_scaler_that_is_off_logs_nothing(tmp_path):
 def test_something_else_is_refused(tmp_path):
     with pytest.raises(TypeError, match="scaler must be a GradScaler, not a float"):
         Monitor(tmp_path, scaler=1024.0)
+
+
+@pytest.mark.parametrize("scale", [2**16, np.int64(8)])
+def test_a_whole_number_as_the_scale_before_its_first_use(tmp_path, scale):
+    with Monitor(tmp_path, scaler=torch.amp.GradScaler("cpu", init_scale=scale)) as monitor:
+        monitor.on_batch_end(0, {})
+    assert logged(tmp_path)["scaler/loss_scale"] == {0: scale}

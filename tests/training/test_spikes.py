@@ -1,6 +1,7 @@
 """A spike leaves a trace, and healthy curves add next to nothing."""
 
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -167,3 +168,12 @@ def test_a_metric_that_is_mostly_none(tmp_path):
         for step in range(20):
             monitor.on_batch_end(step, {"rare": 1 if step % 4 == 3 else None})
     assert list(logged(tmp_path)["rare"]) == [3, 11]
+
+
+@pytest.mark.parametrize("before", [np.nan, 2615])
+def test_a_roll_back_ends_the_cool_down(tmp_path, before):
+    reports = [*enumerate([*noisy(40), before]), *enumerate([*noisy(30), 50, 2], 10)]
+    with warnings.catch_warnings(action="ignore"), Monitor(tmp_path) as monitor:
+        for step, loss in reports:
+            monitor.on_batch_end(step, {"loss": loss})
+    assert [step for step, _ in read_scalars(tmp_path / "train", "loss")] == [0, 40, 10, 40, 41]

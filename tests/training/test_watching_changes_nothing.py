@@ -107,28 +107,44 @@ class FunctionSpy(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    "further",
+    [
+        {},
+        {"on_device": True},
+        {"flight_recorder": 4, "activation_gradients": True, "calls_per_layer": 2},
+        {"flight_recorder": 4, "inside_compiled": True},
+    ],
+)
 @pytest.mark.parametrize("kind", [DispatchSpy, FunctionSpy])
-def test_no_mode_sees_an_operation_of_ours(tmp_path, kind, on_device):
+def test_no_mode_sees_an_operation_of_ours(tmp_path, kind, further):
     def operations(watches):
         model, spy = network(in_place=False), kind()
         optimizer, spy.seen = torch.optim.SGD(model.parameters()), []
-        options = {**INTERVALS, "on_device": on_device}
+        options = {**INTERVALS, "scaler": torch.amp.GradScaler("cpu"), **further}
         with Monitor(tmp_path, model, optimizer, **options) as monitor:
             if not watches:
                 monitor.close()
             with spy:
-                for step in range(3):
+                for step in range(8):
+                    if watches:
+                        monitor.on_batch_start(step)
                     (loss := model(torch.ones(5, 1, 2, 3)).sum()).backward()
                     monitor.before_clipping()
                     optimizer.step()
                     if watches:
                         get_event_storage().put_histogram("put", loss)
-                        monitor.on_batch_end(step, {"loss": loss})
+                        # The spike makes the recorder write its steps out.
+                        monitor.on_batch_end(step, {"loss": loss, "count": 1 + 99 * (step == 6)})
+                        monitor.on_batch_start(step, train=False)
+                    model(torch.ones(5, 1, 2, 3))
+                    if watches:
+                        monitor.on_batch_end(step, {"loss": loss}, train=False)
         return spy.seen
 
     assert operations(watches=True) == operations(watches=False)
     assert {"put", "inputs", "activations/last", "update_ratio/last.bias"} <= set(logged(tmp_path))
+    assert ("flight_recorder/rms/last" in logged(tmp_path)) == ("flight_recorder" in further)
 
 
 def test_watching_an_evaluation_keeps_its_fused_kernel(tmp_path):

@@ -166,7 +166,8 @@ def _zero_by_design(snapshot: Snapshot) -> Iterator[Key]:
     get no gradient through it.
     """
     # A first update from zero is as large as its result.
-    has_zero_layer = any(row.is_matrix and row.update_ratio == 1 for row in snapshot.rows.values())
+    ratios = [row.update_ratio or 0 for row in snapshot.rows.values() if row.is_matrix]
+    has_zero_layer = any(math.isclose(ratio, 1, rel_tol=1e-6) for ratio in ratios)
     follows_zero_layer, gradients = False, []
     for key, row, stats in snapshot.statistics():
         is_zero = stats.min == stats.max == 0 and not stats.not_finite

@@ -1,0 +1,194 @@
+"""The checks by themselves, on snapshots that are written out by hand."""
+
+import ast
+import math
+from pathlib import Path
+
+import pytest
+
+import tallyboard
+from tallyboard import _native
+from tallyboard._snapshot.rows import Channels, Key, Precision, Row, Size
+from tallyboard._snapshot.snapshot import Snapshot
+from tallyboard.training._checks import layers
+from tallyboard.training._checks.blame import Recording
+from tallyboard.training._checks.divergence import Divergence
+
+NAN = math.nan
+
+
+def row(size=1.0, **fields):
+    """The row of 100 values of this magnitude."""
+    finite = (math.inf, -math.inf, 0, 0, 0, 100) if math.isnan(size) else None
+    return Row(stats=_native.Statistics(*finite or (-size, size, 100, 0, 100 * size**2)), **fields)
+
+
+def snapshot(step, metrics=None, **kinds):
+    rows = {Key(kind, name): each for kind, named in kinds.items() for name, each in named.items()}
+    return Snapshot(step, rows, metrics or {})
+
+
+def recorded(step, outputs=(), gradients=(), rate=0.1):
+    rows = {Key("activations", *key): Row(size=Size(10 * x, x, 100)) for key, x in outputs}
+    rows |= {Key("gradients", name): Row(size=Size(norm)) for name, norm in gradients}
+    return Snapshot(step, rows, learning_rates={0: rate})
+
+
+def blamed(*last_steps):
+    calm = {"outputs": [("a", 1), ("b", 1), (("a", 2), 1)], "gradients": [("b.w", 1), ("a.w", 1)]}
+    steps = [calm] * 8 + [calm | each for each in last_steps]
+    recording = Recording([recorded(n, **each) for n, each in enumerate(steps)], len(steps) - 1)
+    return recording.culprit and (*recording.culprit.series, recording.culprit.step)
+
+
+@pytest.mark.parametrize(
+    ("last_steps", "expected"),
+    [
+        ([{}], None),
+        ([{"outputs": [("a", 2.9), ("b", 2.9)]}], None),
+        ([{"outputs": [("a", 1), ("b", 3.1)]}], ("rms", "b", 8)),
+        ([{"outputs": [("a", 6), ("b", 1000)]}], ("largest", "a", 8)),
+        ([{"outputs": [("a", 1), ("b", 6)]}, {"outputs": [("a", NAN)]}], ("largest", "b", 8)),
+        ([{"outputs": [("b", 6)]}, {}], ("largest", "b", 8)),
+        ([{"outputs": [("b", 6)]}, {}, {}], None),
+        ([{"outputs": [("b", 6)]}, {}, {"outputs": [("a", 6)]}], ("largest", "a", 10)),
+        ([{"outputs": [("a", 1), ("b", 9), (("a", 2), 9)]}], ("largest", "b", 8)),
+        ([{"outputs": [("a", 9), ("b", 9), (("a", 2), 9)]}], ("largest", "a", 8)),
+        ([{"gradients": [("b.w", 20), ("a.w", 90)]}], ("gradient_norm", "a.w", 8)),
+        ([{"gradients": [("b.w", NAN), ("a.w", NAN)]}], ("gradient_norm", "b.w", 8)),
+        ([{"outputs": [("a", 6)], "gradients": [("b.w", NAN)]}], ("largest", "a", 8)),
+    ],
+)
+def test_blame(last_steps, expected):
+    assert blamed(*last_steps) == expected
+
+
+def test_the_explanation_has_the_values_and_the_learning_rate():
+    steps = [recorded(n, [("a", 9 if n > 5 else 1)], rate=1 if n > 4 else 0.1) for n in range(8)]
+    assert Recording(steps, 7).explanation() == (
+        "The first layer to go wrong was 'a', at step 6: its largest output magnitude in steps 3 "
+        "to 7 was 1, 1, 1, 9, 9. The learning rate rose from 0.1 to 1 at step 5."
+    )
+
+
+def alarms(checks, **kinds):
+    ranked = checks.ranked(snapshot(0, **kinds))
+    return [(each[0].check.name, each[0].key.name) for each in ranked if each[0].severity >= 1]
+
+
+def output(size=1.0, zeros=0.0, dead=0.0, outlier=1.0, **fields):
+    return row(size, precision=Precision(zeros, ()), channels=Channels(dead, outlier, 3), **fields)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "expected"),
+    [
+        ({"activations": {"a": output(9000, 0.97, 0.79, 19)}}, []),
+        (
+            {"activations": {"a": output(outlier=21), "b": output(outlier=500)}},
+            [("outlier_channel", "a")],
+        ),
+        (
+            {"activations": {"a": output(2e4, zeros=0.99, dead=0.9)}},
+            [("dead_units", "a"), ("largest_magnitude", "a"), ("zeros", "a")],
+        ),
+        (
+            {
+                "weights": {
+                    n: row(update_ratio=r, is_matrix=True) for n, r in [("a", 0.2), ("b", 9)]
+                }
+            },
+            [("update_ratio", "b")],
+        ),
+        ({"weights": {"bias": row(update_ratio=9)}}, []),
+        (
+            {"gradients": {"b": row(is_matrix=True), "a": row(0, is_matrix=True), "c": row(0)}},
+            [("vanishing_gradient", "a")],
+        ),
+        (
+            {"activation_gradients": {"a": row(NAN)}, "weights": {"w": row(NAN)}},
+            [("not_finite", "w")],
+        ),
+    ],
+)
+def test_the_alarms_of_layers(kinds, expected):
+    assert alarms(layers.LayerChecks(), **kinds) == expected
+
+
+def test_growth_is_held_against_the_first_size():
+    checks = layers.LayerChecks()
+    found = [alarms(checks, activations={"a": row(size)}) for size in (2, 190, 210)]
+    assert found == [[], [], [("growth", "a")]]
+
+
+def test_a_layer_that_starts_at_zero_is_excused_only_until_it_has_learnt():
+    checks, zero = layers.LayerChecks(), output(0, 1, 1, None, is_trained=True)
+    steps = [(zero, 0), (output(1e-9), 1e-9), (output(0.01), 0.01), (zero, 0)]
+    found = [
+        alarms(
+            checks,
+            activations={"up": up},
+            gradients={"up.w": row(is_matrix=True), "down.w": row(gradient, is_matrix=True)},
+        )
+        for up, gradient in steps
+    ]
+    assert found[:3] == [[], [], []]
+    assert found[3] == [("dead_units", "up"), ("zeros", "up"), ("vanishing_gradient", "down.w")]
+
+
+def subjects(*steps):
+    """What is named for each pair of a snapshot and the step that was reported before it."""
+    divergence, found = Divergence(raises=False, has_layers=True, has_recorder=False), []
+    for each, previous_step in steps:
+        divergence.examine_training(each, previous_step)
+        found += [finding.subject for finding in divergence.take_findings()]
+    return found
+
+
+def forward(step, a, b, weights=NAN, loss=NAN, is_trained=True):
+    outputs = {"a": row(a, is_trained=is_trained), "b": row(b, is_trained=True)}
+    metrics = {} if loss is None else {"loss": loss}
+    return snapshot(step, metrics, activations=outputs, weights={"a.w": row(weights)})
+
+
+def backward(step, b, a, loss):
+    return snapshot(step, {"loss": loss}, gradients={"b.w": row(b), "a.w": row(a)})
+
+
+CLEAN = forward(0, 1, 1, weights=1, loss=1.0), None
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([(forward(0, NAN, NAN), None)], ["activations/a"]),
+        ([CLEAN, (forward(1, NAN, NAN), 0)], ["activations/a"]),
+        ([CLEAN, (forward(9, NAN, NAN), 8)], ["loss"]),
+        ([CLEAN, (forward(9, NAN, NAN, loss=None), 8)], ["the model"]),
+        ([CLEAN, (forward(9, NAN, NAN, weights=1), 8)], ["activations/a"]),
+        ([CLEAN, (forward(9, 1, NAN), 8)], ["activations/b"]),
+        ([CLEAN, (forward(9, 1, NAN, is_trained=False), 8)], ["loss"]),
+        ([CLEAN, (snapshot(8, {"loss": NAN}), 7), (forward(9, 1, NAN), 8)], ["loss"]),
+        ([CLEAN, (backward(9, NAN, NAN, 1.0), 8)], ["gradients/b.w"]),
+        ([CLEAN, (backward(9, 1, NAN, 1.0), 8)], ["gradients/a.w"]),
+        ([CLEAN, (backward(1, NAN, NAN, NAN), 0), (backward(2, NAN, NAN, NAN), 1)], ["loss"]),
+    ],
+)
+def test_a_tensor_is_named_only_if_the_nan_began_there(steps, expected):
+    assert subjects(*steps) == expected
+
+
+@pytest.mark.parametrize(
+    "folder", ["_snapshot", "training/_checks", "training/_loop", "training/_output"]
+)
+def test_plain_data_is_all_that_they_see(folder):
+    """import-linter cannot see torch being fetched from `sys.modules`, or a tag being parsed."""
+    trees = [
+        ast.parse(p.read_text()) for p in Path(tallyboard.__file__).parent.glob(f"{folder}/*.py")
+    ]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    assert len(trees) > 1
+    assert not [n for n in nodes if isinstance(n, ast.Attribute) and n.attr == "modules"]
+    parsers = {"partition", "rpartition", "split", "rsplit", "startswith", "removeprefix"}
+    used = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr in parsers]
+    assert not [text for text in map(ast.unparse, used) if "tag" in text or "subject" in text]
