@@ -57,7 +57,7 @@ def test_every_sample_crosses_once_and_counts_as_on_the_host(lacks):
                 assert_same(device.histogram(there, rule), host.histogram(here, rule))
             assert seen.bytes in (size, size + 16), name  # Fitted bins send the range ahead.
         ours = device.histogram(there, bins.STATISTICS).stats
-        is_narrow = here.is_floating_point() and here.dtype is not torch.float64
+        is_narrow = getattr(here, "dtype", None) not in (torch.float64, torch.int64)
         assert_same_statistics(ours, host.histogram(here, bins.STATISTICS).stats, is_narrow)
         rule = bins.rule(7)
         assert_same(device.histogram(there, rule, on_device=True), host.histogram(here, rule))

@@ -32,7 +32,7 @@ def assert_both_paths_agree(there, here):
         for rule in map(bins.rule, BINS):
             assert_same(backend.histogram(there, rule, on_device), host.histogram(here, rule))
         ours = backend.histogram(there, bins.STATISTICS, on_device)
-        is_narrow = here.is_floating_point() and here.dtype is not torch.float64
+        is_narrow = getattr(here, "dtype", None) not in (torch.float64, torch.int64)
         assert_same_statistics(ours.stats, host.histogram(here, bins.STATISTICS).stats, is_narrow)
 
 
