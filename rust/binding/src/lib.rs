@@ -23,7 +23,7 @@ mod work;
 use pyo3::prelude::*;
 
 // A log's lock is only held together with the GIL, so `os.fork` cannot copy it while it is held.
-// The locks that are taken without the GIL are only ever tried.
+// The locks that are taken without the GIL are only ever tried, or left behind by a child.
 #[pymodule(gil_used = true)]
 mod _native {
     use super::*;
@@ -40,7 +40,7 @@ mod _native {
         pace::Pace,
         plain::know_tensors,
         reader::{Audit, Columns, Merge, Numbers, Overview, Rewrite},
-        settings::{configure, kernels, runtime},
+        settings::{configure, kernels, runtime, times_borrowed},
         spread::{power_sums, select, statistics_of},
         statistics::Statistics,
     };

@@ -37,3 +37,9 @@ pub fn configure(kernel: &str, threads: usize) -> PyResult<()> {
     *RUNTIME.lock().unwrap_or_else(PoisonError::into_inner) = Some(Runtime { kernel, threads });
     Ok(())
 }
+
+/// How often torch's OpenMP team has done the work, for tests and benchmarks.
+#[pyfunction]
+pub fn times_borrowed() -> u64 {
+    tallyboard_core::histogram::times_borrowed()
+}

@@ -1,7 +1,6 @@
 //! Runs long computations without the GIL, and lets signal handlers run meanwhile.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use pyo3::marker::Ungil;
@@ -38,17 +37,14 @@ pub fn interruptible<T: Send>(
     if elements < RELEASE_GIL_FROM {
         return guarded(|| work(runtime, &|| false));
     }
-    let (caller, raised) = (thread::current().id(), OnceLock::new());
-    let last_look = Mutex::new(Instant::now());
+    let (raised, last_look) = (OnceLock::new(), Mutex::new(Instant::now()));
     let stop = || {
-        if thread::current().id() == caller {
-            let mut last_look = last_look.lock().unwrap_or_else(PoisonError::into_inner);
-            if last_look.elapsed() >= BETWEEN_LOOKS {
-                if let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
-                    raised.get_or_init(|| error);
-                }
-                *last_look = Instant::now();
+        let mut last_look = last_look.lock().unwrap_or_else(PoisonError::into_inner);
+        if last_look.elapsed() >= BETWEEN_LOOKS {
+            if let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
+                raised.get_or_init(|| error);
             }
+            *last_look = Instant::now();
         }
         raised.get().is_some()
     };

@@ -8,7 +8,8 @@ use crate::{Error, Result};
 
 /// Past this, more threads only compete with the training job for memory bandwidth.
 const DEFAULT_THREAD_CAP: usize = 8;
-const FORCED_THREAD_CAP: usize = 64;
+/// The most threads that can be asked for.
+pub(crate) const MOST_THREADS: usize = 64;
 
 /// One build of the kernels that this CPU can run.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +62,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Reads `TALLYBOARD_KERNEL`, `TALLYBOARD_THREADS` and `OMP_NUM_THREADS`.
+    /// Reads `TALLYBOARD_KERNEL`, `TALLYBOARD_THREADS`, `OMP_NUM_THREADS` and `LOCAL_WORLD_SIZE`.
     pub fn from_environment() -> Result<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let kernel = match variable("TALLYBOARD_KERNEL") {
@@ -71,10 +72,10 @@ impl Runtime {
         };
         let threads = match variable("TALLYBOARD_THREADS") {
             Some(text) => thread_count(&text)
-                .filter(|&count| count <= FORCED_THREAD_CAP)
+                .filter(|&count| count <= MOST_THREADS)
                 .ok_or_else(|| {
                     Error::invalid(format!(
-                        "TALLYBOARD_THREADS must be 1 to {FORCED_THREAD_CAP}, not {text:?}"
+                        "TALLYBOARD_THREADS must be 1 to {MOST_THREADS}, not {text:?}"
                     ))
                 })?,
             None => {
@@ -82,13 +83,36 @@ impl Runtime {
                 // OpenMP takes a list, one count for each level of nesting.
                 let openmp = variable("OMP_NUM_THREADS")
                     .and_then(|text| thread_count(text.split(',').next()?));
-                cores.min(openmp.unwrap_or(cores)).min(DEFAULT_THREAD_CAP)
+                let ranks = variable("LOCAL_WORLD_SIZE").and_then(|text| thread_count(&text));
+                default_threads(cores, openmp, ranks)
             }
         };
         Ok(Self { kernel, threads })
     }
 }
 
+fn default_threads(cores: usize, openmp: Option<usize>, local_ranks: Option<usize>) -> usize {
+    let allowed = match (openmp, local_ranks) {
+        // torchrun sets 1 for several ranks on a host, however many of its cores are idle.
+        (Some(1), Some(ranks @ 2..)) => cores / ranks,
+        _ => openmp.unwrap_or(cores),
+    };
+    allowed.min(cores).clamp(1, DEFAULT_THREAD_CAP)
+}
+
 fn thread_count(text: &str) -> Option<usize> {
     text.trim().parse().ok().map(NonZero::get)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_under_torchrun_share_the_cores() {
+        let on_16_cores = |openmp, ranks| default_threads(16, openmp, ranks);
+        assert_eq!([1, 4, 32].map(|n| on_16_cores(Some(1), Some(n))), [1, 4, 1]);
+        assert_eq!(on_16_cores(Some(2), Some(4)), 2);
+        assert_eq!([None, Some(1)].map(|n| on_16_cores(n, None)), [8, 1]);
+    }
 }

@@ -97,12 +97,14 @@ fn kernels() -> Vec<Kernel> {
 fn check(view: &ArrayView, values: &[f64], single: bool, rules: &[Rule]) {
     for kernel in kernels() {
         for &rule in rules {
-            let result = histogram(view, &rule.built(), Runtime { kernel, threads: 3 }, &|| {
-                false
-            })
-            .unwrap();
+            let with = |threads| {
+                histogram(view, &rule.built(), Runtime { kernel, threads }, &|| false).unwrap()
+            };
+            // One thread may have enough values to count in pairs, where three count singly.
+            let result = with(1);
             let context = format!("{} {rule:?}, {} values", kernel.name(), values.len());
             assert_matches(&result, values, rule, single, &context);
+            assert!(result == with(3), "threads differ: {context}");
         }
     }
 }
@@ -246,7 +248,7 @@ fn random_layouts_of_every_integer_type() {
 }
 
 /// Long enough to be counted in pairs, with a tail of more than one group.
-const LONG: usize = (1 << 18) + 51;
+const LONG: usize = (3 << 17) + 51;
 
 /// Bell-shaped values, with `special` in place of about one in `rarity`.
 fn bell(len: usize, rarity: usize, special: &[f32]) -> Vec<f32> {
@@ -346,8 +348,7 @@ fn pairs_of_16_bit_floats() {
 /// Each thread samples other blocks, so this also sets pairs against single counts.
 #[test]
 fn sums_depend_neither_on_threads_nor_on_samples() {
-    // Long enough for threads to start whether or not they have helped lately.
-    let floats = changing_course().repeat(8);
+    let floats = changing_course().repeat(4);
     let halves: Vec<f16> = floats.iter().copied().map(f16::from_f32).collect();
     let views = [
         ArrayView::of_slice(&floats, Element::F32).unwrap(),
@@ -396,14 +397,24 @@ fn uneven_edges_of_any_spacing() {
 fn a_reduction_stops_when_asked_and_the_next_is_right() {
     let values = bell(1 << 21, 100, &SPECIAL);
     let (rule, kernel) = (BinRule::tensorflow(), kernels()[0]);
-    let view = |len| ArrayView::of_slice(&values[..len], Element::F32).unwrap();
-    for (threads, arrays) in [(1, 1), (3, 1), (1, 100), (3, 100)] {
-        let asked = AtomicUsize::new(0);
-        let stop = || asked.fetch_add(1, Ordering::Relaxed) >= 3;
-        let jobs = vec![(view(values.len() / arrays), &rule); arrays];
+    // Rows that overlap make minutes of work.
+    for (threads, rows, arrays) in [
+        (1, 1 << 20, 1),
+        (3, 1 << 20, 1),
+        (1, 2, 100_000),
+        (3, 2, 100_000),
+    ] {
+        let layout = Layout::new(&[rows, 1 << 20], &[4, 4], 4).unwrap();
+        let view = ArrayView::new(bytemuck::cast_slice(&values), &layout, Element::F32, false);
+        let (asked, caller) = (AtomicUsize::new(0), std::thread::current().id());
+        let stop = || {
+            assert_eq!(std::thread::current().id(), caller);
+            asked.fetch_add(1, Ordering::Relaxed) >= 1
+        };
+        let jobs = vec![(view.unwrap(), &rule); arrays];
         let result = histograms(&jobs, Runtime { kernel, threads }, &stop);
         assert!(matches!(result, Err(Error::Interrupted)));
-        assert!(asked.into_inner() <= 3 + threads);
+        assert_eq!(asked.into_inner(), 2);
     }
     check_f32(&values[..LONG], &[Rule::Default]);
 }

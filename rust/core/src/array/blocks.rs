@@ -7,6 +7,8 @@ use super::{ArrayView, Layout};
 
 /// The most elements in a block: small enough to stay in the L1 cache between two loops.
 pub(crate) const BLOCK: usize = 2048;
+/// The most elements in a block that needs no buffer, for kernels that gain by longer ones.
+pub(crate) const LONG_BLOCK: usize = 8192;
 
 /// The raw bits of one element.
 pub(crate) trait Word: bytemuck::Pod {
@@ -27,8 +29,18 @@ words!(u8, u16, u32, u64);
 impl ArrayView<'_> {
     /// Gives `visit` the stored elements of `range`, at most [`BLOCK`] at a time.
     pub(crate) fn for_each_block<W: Word>(&self, range: Range<usize>, visit: &mut dyn FnMut(&[W])) {
+        self.for_each_long_block(range, BLOCK, visit);
+    }
+
+    /// The same, but `in_place` at a time if they need no copying.
+    pub(crate) fn for_each_long_block<W: Word>(
+        &self,
+        range: Range<usize>,
+        in_place: usize,
+        visit: &mut dyn FnMut(&[W]),
+    ) {
         match self.as_words() {
-            Some(words) => words[range].chunks(BLOCK).for_each(visit),
+            Some(words) => words[range].chunks(in_place).for_each(visit),
             None => self.for_each_copy(range, visit),
         }
     }

@@ -6,7 +6,7 @@ mod paired;
 
 use std::borrow::Cow;
 
-pub(crate) use blocks::{BLOCK, Word};
+pub(crate) use blocks::{BLOCK, LONG_BLOCK, Word};
 pub(crate) use layout::AxisInWalk;
 pub use layout::Layout;
 pub(crate) use paired::in_step;

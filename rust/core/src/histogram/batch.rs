@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::parallel::{Crew, LARGEST_CHUNK, VALUES_PER_THREAD};
+use super::parallel::{Crew, LARGEST_CHUNK, USUAL_CHUNK};
 use crate::error::{try_collect, try_with_capacity};
 use crate::{Error, Result};
 
@@ -17,16 +17,17 @@ pub(super) fn run<J: Sync, R: Send>(
     work: impl Fn(&J, Crew) -> Result<R> + Sync,
 ) -> Result<Vec<Result<R>>> {
     let total = jobs.iter().map(&len).fold(0, usize::saturating_add);
-    let sharing = crew.sized(total / 4, 0).threads;
+    let sharing = crew.sized(total / 2, 0).threads;
     let mut order = try_collect(0..jobs.len())?;
     order.sort_unstable_by_key(|&index| Reverse(len(&jobs[index])));
-    // The caller cannot be stopped while it waits for another thread's last array.
-    let longest_whole = (total / (8 * sharing)).clamp(2 * VALUES_PER_THREAD, 2 * LARGEST_CHUNK);
-    let (split, whole) = order.split_at(order.partition_point(|&i| len(&jobs[i]) > longest_whole));
+    // Nothing can be stopped in the middle of a whole job.
+    let shortest_split = (total / (8 * sharing)).clamp(USUAL_CHUNK, LARGEST_CHUNK);
+    let (split, whole) =
+        order.split_at(order.partition_point(|&i| len(&jobs[i]) >= shortest_split));
 
     let mut results = try_with_capacity(jobs.len())?;
-    for (indices, sharing, threads) in [(split, 1, crew.threads), (whole, sharing, 1)] {
-        let job = |(): &mut (), i: usize| match work(&jobs[indices[i]], Crew { threads, ..crew }) {
+    for (indices, sharing, each) in [(split, 1, crew), (whole, sharing, crew.alone())] {
+        let job = |(): &mut (), i: usize| match work(&jobs[indices[i]], each) {
             result @ (Ok(_) | Err(Error::Invalid(_))) => Ok((indices[i], result)),
             Err(error) => Err(error),
         };

@@ -9,7 +9,7 @@ use fearless_simd::Level;
 
 use super::channels::Peaks;
 use super::magnitudes::Magnitudes;
-use super::parallel::Crew;
+use super::parallel::{Crew, Worker};
 use crate::Result;
 use crate::array::ArrayView;
 use crate::error::try_with_capacity;
@@ -52,7 +52,7 @@ impl Extras {
     }
 
     /// [`Crew::run_chunks`] over `view`, which also takes these measures.
-    pub fn run_chunks<W: Send, R: Send>(
+    pub fn run_chunks<W: Worker, R: Send>(
         &mut self,
         view: &ArrayView,
         crew: Crew,
@@ -75,5 +75,11 @@ impl Extras {
         crew.run_chunks(&mut both, view.stored_len(), job, collect)?;
         both.into_iter().for_each(|(_, extras)| self.merge(extras));
         Ok(())
+    }
+}
+
+impl<W: Worker> Worker for (&mut W, Extras) {
+    fn wind_up(&mut self) {
+        self.0.wind_up();
     }
 }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use fearless_simd::{Level, dispatch};
 use half::slice::HalfFloatSliceExt;
 
-use super::kernels::Float;
+use super::kernels::{Float, block_in_place};
 use crate::array::{ArrayView, BLOCK, Element, Word};
 
-/// At most [`BLOCK`] values.
+/// At most [`BLOCK`] values, or [`block_in_place`] float32 values.
 #[derive(Clone, Copy)]
 pub(super) enum Floats<'a> {
     F32(&'a [f32]),
@@ -46,9 +46,11 @@ pub(super) fn for_each(
         };
     }
     match view.element {
-        Element::F32 => view.for_each_block(range, &mut |words: &[u32]| {
-            visit(Floats::F32(bytemuck::cast_slice(words)));
-        }),
+        Element::F32 => {
+            view.for_each_long_block(range, block_in_place(level), &mut |words: &[u32]| {
+                visit(Floats::F32(bytemuck::cast_slice(words)));
+            })
+        }
         Element::F64 => view.for_each_block(range, &mut |words: &[u64]| {
             visit(Floats::F64(bytemuck::cast_slice(words)));
         }),

@@ -7,7 +7,7 @@ use fearless_simd::{Level, dispatch};
 
 use super::Stats;
 use super::floats::{self, Floats};
-use super::parallel::{Crew, Stop};
+use super::parallel::{Crew, Stop, Worker};
 use crate::Result;
 use crate::array::ArrayView;
 use crate::runtime::Runtime;
@@ -79,7 +79,7 @@ pub fn count_up_to<const N: usize>(
     runtime: Runtime,
     stop: Stop,
 ) -> Result<[u64; N]> {
-    let crew = Crew::new(runtime, stop).for_pass(view.stored_len() / 4, 0);
+    let crew = Crew::new(runtime, stop).sized(view.stored_len() / 4, 0);
     let mut total = UpTo::new(limits);
     let job = |up_to: &mut UpTo<N>, range| {
         floats::for_each(view, range, crew.level, &mut |block| {
@@ -99,6 +99,8 @@ struct UpTo<const N: usize> {
     singles: [f32; N],
     counts: [u64; N],
 }
+
+impl<const N: usize> Worker for UpTo<N> {}
 
 impl<const N: usize> UpTo<N> {
     fn new(limits: [f64; N]) -> Self {

@@ -1,6 +1,5 @@
 //! Reduces arrays to [`Histogram`]s and other measures.
 
-mod backoff;
 mod batch;
 mod binning;
 mod channels;
@@ -18,6 +17,7 @@ mod rule;
 mod scan;
 mod spread;
 mod stats;
+mod threads;
 mod value;
 
 pub use binning::{Formula, plan};
@@ -30,4 +30,5 @@ pub use reduce::{Measured, Request, histogram, histograms, measure};
 pub use rule::{BinRule, MAX_BINS};
 pub use spread::{Selection, power_sums, select, statistics};
 pub use stats::Stats;
+pub use threads::times_borrowed;
 pub use value::Histogram;

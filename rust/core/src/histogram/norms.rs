@@ -50,7 +50,7 @@ pub fn sizes(views: &[ArrayView], runtime: Runtime, stop: Stop) -> Result<Vec<Si
 }
 
 fn size_of_one(view: &ArrayView, crew: Crew) -> Result<Size> {
-    let crew = crew.for_pass(view.stored_len() / 8, 0);
+    let crew = crew.sized(view.stored_len() / 4, 0);
     let job = |(): &mut (), range| {
         let mut size = Size::default();
         floats::for_each(view, range, crew.level, &mut |block| {
@@ -127,7 +127,9 @@ pub fn distances(
     runtime: Runtime,
     stop: Stop,
 ) -> Result<Vec<Result<f64>>> {
-    let len = |[one, other]: &[ArrayView; 2]| one.stored_len().max(other.stored_len());
+    // What one array repeats, the other may store.
+    let len =
+        |[one, _]: &[ArrayView; 2]| one.stored_len().saturating_mul(one.layout.repeat as usize);
     batch::run(pairs, Crew::new(runtime, stop), len, distance)
 }
 
@@ -136,7 +138,7 @@ fn distance(pair: &[ArrayView; 2], crew: Crew) -> Result<f64> {
         return Err(Error::invalid("the two arrays have different dtypes"));
     }
     let [one, other] = &array::in_step(pair.each_ref())?;
-    let (crew, level) = (crew.for_pass(one.stored_len() / 4, 0), crew.level);
+    let (crew, level) = (crew.sized(one.stored_len() / 2, 0), crew.level);
     let is_float32 = one.element == Element::F32;
     let job = |(): &mut (), range: std::ops::Range<usize>| {
         let mut squares = 0.0;

@@ -1,35 +1,32 @@
-//! Shares numbered jobs between threads that live for one call.
-//!
-//! There is no pool: its threads would be missing in a forked child, which then waits for ever.
+//! Shares numbered jobs between threads.
 
 use std::ops::Range;
-use std::panic::resume_unwind;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
-use std::thread;
-use std::time::Instant;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use fearless_simd::Level;
 
-use super::backoff::Backoff;
+use super::threads;
 use crate::error::{try_collect, try_with_capacity};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
-/// Asked by each thread, every few milliseconds of work, whether to give up with
-/// [`Error::Interrupted`]. The calling thread never goes long without asking.
+/// Asked whether to give up with [`Error::Interrupted`], about every tenth of a second or more
+/// often. Only the calling thread asks, and no other works meanwhile, so the function may fork.
 pub type Stop<'a> = &'a (dyn Fn() -> bool + Sync);
 
-/// A thread that finds a free core after a pause pays off from this many values.
-pub(super) const VALUES_PER_THREAD: usize = 1 << 18;
-/// With this many values, a thread that finds no free core costs too little to avoid.
-const ALWAYS_SHARED: usize = 1 << 23;
-/// Takes a few hundredths of a second at worst, after which a thread can stop.
-pub(super) const LARGEST_CHUNK: usize = 1 << 22;
-/// The deepest job holds three blocks. Tests run unoptimised code with larger frames.
-const STACK_BYTES: usize = 1 << 20;
+/// A thread pays off from this many values to count.
+const VALUES_PER_THREAD: usize = 1 << 15;
+/// Threads work for this long, and then wait while the caller asks whether to stop.
+const ROUND: Duration = Duration::from_millis(100);
 
-static BACKOFF: Backoff = Backoff::new();
+/// What one thread keeps between its jobs.
+pub(super) trait Worker: Send {
+    /// Called when its thread runs out of jobs, to add up what is in that core's cache.
+    fn wind_up(&mut self) {}
+}
+
+impl Worker for () {}
 
 /// What one reduction may use.
 #[derive(Clone, Copy)]
@@ -55,40 +52,13 @@ impl<'a> Crew<'a> {
         Self { threads, ..self }
     }
 
-    /// [`Self::sized`], for one pass of [`Self::run_chunks`]. No threads if they fail to help lately.
-    pub fn for_pass(self, len: usize, counters: usize) -> Self {
-        let crew = self.sized(len, counters);
-        let is_shared = crew.threads > 1 && (len >= ALWAYS_SHARED || BACKOFF.allows());
-        let threads = if is_shared { crew.threads } else { 1 };
-        Self { threads, ..crew }
-    }
-
-    /// [`Self::run`], with a job for each chunk of `len` stored elements.
-    pub fn run_chunks<W: Send, R: Send>(
-        self,
-        workers: &mut [W],
-        len: usize,
-        job: impl Fn(&mut W, Range<usize>) -> Result<R> + Sync,
-        collect: impl FnMut(R),
-    ) -> Result<()> {
-        let chunks = Chunks::new(len);
-        if workers.len() == 1 {
-            let job = |worker: &mut W, index| job(worker, chunks.range(index));
-            return self.run(workers, chunks.count(), job, collect);
+    /// The crew for a short job that is itself one of many on threads.
+    pub fn alone(self) -> Self {
+        Self {
+            threads: 1,
+            stop: &|| false,
+            ..self
         }
-        let (started, quickest) = (Instant::now(), AtomicU64::new(u64::MAX));
-        let timed = |worker: &mut W, index| {
-            let (range, started) = (chunks.range(index), Instant::now());
-            let (is_whole, result) = (range.len() == chunks.size, job(worker, range));
-            if is_whole {
-                quickest.fetch_min(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
-            }
-            result
-        };
-        self.run(workers, chunks.count(), timed, collect)?;
-        let alone = u128::from(quickest.into_inner()) * len as u128 / chunks.size as u128;
-        BACKOFF.record(started.elapsed().as_nanos() < alone);
-        Ok(())
     }
 
     /// One state for each thread.
@@ -100,104 +70,109 @@ impl<'a> Crew<'a> {
         Ok(workers)
     }
 
+    /// [`Self::run`], with a job for each chunk of `len` stored elements.
+    pub fn run_chunks<W: Worker, R: Send>(
+        self,
+        workers: &mut [W],
+        len: usize,
+        job: impl Fn(&mut W, Range<usize>) -> Result<R> + Sync,
+        collect: impl FnMut(R),
+    ) -> Result<()> {
+        let size = chunk_size(len);
+        let job = |worker: &mut W, index| job(worker, index * size..len.min((index + 1) * size));
+        self.run(workers, len.div_ceil(size), job, collect)
+    }
+
     /// Runs `job` for each index below `jobs`, until one fails. Each of `workers` is the state of
     /// one thread, the first being the caller's. `collect` gets the results in order.
-    pub fn run<W: Send, R: Send>(
+    pub fn run<W: Worker, R: Send>(
         self,
         workers: &mut [W],
         jobs: usize,
         job: impl Fn(&mut W, usize) -> Result<R> + Sync,
         mut collect: impl FnMut(R),
     ) -> Result<()> {
-        let job = |worker: &mut W, index| match index > 0 && (self.stop)() {
-            true => Err(Error::Interrupted),
-            false => job(worker, index),
-        };
-        if let [own] = workers {
-            return (0..jobs).try_for_each(|index| job(own, index).map(&mut collect));
+        if workers.len() == 1 || jobs < 2 {
+            return (0..jobs).try_for_each(|index| {
+                if index > 0 {
+                    self.go_on()?;
+                }
+                job(&mut workers[0], index).map(&mut collect)
+            });
         }
         let mut results = try_collect((0..jobs).map(|_| None))?;
-        // Jobs are claimed one by one, so a thread that starts late or shares its core does fewer.
-        let unclaimed = Mutex::new(results.iter_mut().enumerate());
-        let unclaimed = || unclaimed.lock().unwrap_or_else(PoisonError::into_inner);
-        on_threads(workers, |worker| {
-            while let Some((index, result)) = { unclaimed().next() } {
-                let failed = |_: &Error| unclaimed().by_ref().for_each(drop);
-                *result = Some(job(worker, index).inspect_err(failed)?);
-            }
-            Ok(())
-        })?;
+        self.in_rounds(workers, &mut results, job)?;
         results.into_iter().flatten().for_each(collect);
         Ok(())
     }
-}
 
-/// A thread that cannot be started leaves its share to the others.
-fn on_threads<W: Send>(
-    workers: &mut [W],
-    work: impl Fn(&mut W) -> Result<()> + Sync,
-) -> Result<()> {
-    let (own, others) = workers.split_first_mut().expect("at least one worker");
-    if !has_room_for_threads(others.len()) {
-        return work(own);
-    }
-    thread::scope(|scope| {
-        let builder = || thread::Builder::new().stack_size(STACK_BYTES);
-        let spawn = |worker| builder().spawn_scoped(scope, || work(worker));
-        let threads: Vec<_> = others.iter_mut().flat_map(spawn).collect();
-        let mut outcome = work(own);
-        for thread in threads {
-            outcome = outcome.and(thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+    /// Each thread starts on a share of its own, which its core may still hold from the last pass
+    /// or from torch's operation. It goes on with the others', so a late thread does less.
+    fn in_rounds<W: Worker, R: Send>(
+        self,
+        workers: &mut [W],
+        results: &mut [Option<R>],
+        job: impl Fn(&mut W, usize) -> Result<R> + Sync,
+    ) -> Result<()> {
+        let size = results.len().div_ceil(workers.len());
+        let shares = results.chunks_mut(size).enumerate();
+        let shares = try_collect(shares.map(|(i, share)| Mutex::new((i * size..).zip(share))))?;
+        let (workers, failure) = (
+            try_collect(workers.iter_mut().map(Mutex::new))?,
+            OnceLock::new(),
+        );
+        loop {
+            let end = Instant::now() + ROUND;
+            threads::run(shares.len(), |seat| {
+                let mut worker = locked(&workers[seat]);
+                for share in shares[seat..].iter().chain(&shares[..seat]) {
+                    while let Some((index, result)) = { locked(share).next() } {
+                        match job(&mut worker, index) {
+                            Ok(value) => *result = Some(value),
+                            Err(error) => drop(failure.set(error)),
+                        }
+                        if failure.get().is_some() || Instant::now() >= end {
+                            return;
+                        }
+                    }
+                }
+                worker.wind_up();
+            });
+            let is_done = shares.iter().all(|share| locked(share).size_hint().0 == 0);
+            if is_done || failure.get().is_some() {
+                return failure.into_inner().map_or(Ok(()), Err);
+            }
+            self.go_on()?;
         }
-        outcome
-    })
-}
+    }
 
-/// Starting a thread makes small allocations, in Rust and in the C library, whose failure aborts
-/// the process. So threads start only if their stacks leave plenty of memory for those.
-#[cfg(unix)]
-fn has_room_for_threads(threads: usize) -> bool {
-    let bytes = threads * 4 * STACK_BYTES;
-    let (access, flags) = (
-        libc::PROT_READ | libc::PROT_WRITE,
-        libc::MAP_PRIVATE | libc::MAP_ANON,
-    );
-    // SAFETY: the mapping is new, and is removed without having been used.
-    unsafe {
-        let start = libc::mmap(std::ptr::null_mut(), bytes, access, flags, -1, 0);
-        start != libc::MAP_FAILED && libc::munmap(start, bytes) == 0
+    fn go_on(self) -> Result<()> {
+        match (self.stop)() {
+            true => Err(Error::Interrupted),
+            false => Ok(()),
+        }
     }
 }
 
-#[cfg(not(unix))]
-fn has_room_for_threads(threads: usize) -> bool {
-    try_with_capacity::<u8>(threads * 4 * STACK_BYTES)
-        .map(std::hint::black_box)
-        .is_ok()
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A stored array cut into ranges that depend on its length alone, so that sums do too.
-struct Chunks {
-    len: usize,
-    size: usize,
-}
+/// The chunks of an array the size of a layer, which are short so that threads end together.
+pub(super) const SHORT_CHUNK: usize = 1 << 14;
+/// The least chunk of a longer array.
+pub(super) const USUAL_CHUNK: usize = 1 << 16;
+/// Takes a few hundredths of a second at worst, after which a thread can stop.
+pub(super) const LARGEST_CHUNK: usize = 1 << 22;
 
-impl Chunks {
-    const SMALLEST: usize = 1 << 16;
+/// Chunks depend on the array's length alone, so that sums do too.
+pub(super) fn chunk_size(len: usize) -> usize {
+    const MOST_SHORT_CHUNKS: usize = 64;
     /// Bounds the memory for results, up to [`LARGEST_CHUNK`].
-    const USUAL_MOST: usize = 1024;
-
-    fn new(len: usize) -> Self {
-        let size = (len / Self::USUAL_MOST).next_power_of_two();
-        let size = size.clamp(Self::SMALLEST, LARGEST_CHUNK);
-        Self { len, size }
+    const USUAL_MOST_CHUNKS: usize = 1024;
+    if len <= MOST_SHORT_CHUNKS * SHORT_CHUNK {
+        return SHORT_CHUNK;
     }
-
-    fn count(&self) -> usize {
-        self.len.div_ceil(self.size)
-    }
-
-    fn range(&self, index: usize) -> Range<usize> {
-        index * self.size..self.len.min((index + 1) * self.size)
-    }
+    let size = (len / USUAL_MOST_CHUNKS).next_power_of_two();
+    size.clamp(USUAL_CHUNK, LARGEST_CHUNK)
 }

@@ -41,7 +41,7 @@ fn count_words<W: Word + Into<usize>, const PITCH: usize>(
     crew: Crew,
 ) -> Result<Patterns> {
     let (len, patterns) = (view.stored_len(), 1 << (8 * size_of::<W>()));
-    let crew = crew.for_pass(len / 2, 8 * patterns);
+    let crew = crew.sized(len / 2, 8 * patterns);
     let mut workers = crew.workers(|| Counters::<PITCH>::new(patterns))?;
     let job = |counters: &mut Counters<PITCH>, range: Range<usize>| {
         counters.make_room(range.len())?;

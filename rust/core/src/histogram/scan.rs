@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use fearless_simd::Level;
 use half::{bf16, f16};
 
 use super::binning::{Binning, Method};
@@ -9,10 +10,10 @@ use super::counts::Counts;
 use super::extras::Extras;
 use super::floats::{self, Floats};
 use super::kernels::{self, BinnedTally, DefaultTally, Half, HalfTally, Search, pitch};
-use super::parallel::Crew;
+use super::parallel::{Crew, SHORT_CHUNK, USUAL_CHUNK, Worker, chunk_size};
 use super::{Stats, default_edges};
 use crate::Result;
-use crate::array::{ArrayView, Element};
+use crate::array::{ArrayView, BLOCK, Element};
 
 /// Up to this many values, copies of the counters cost more to clear and add up than they save.
 const MOST_WITHOUT_COPIES: usize = 1024;
@@ -24,24 +25,19 @@ const MOST_COPIED: usize = 2048;
 /// The statistics of the stored elements.
 pub(super) fn stats(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<Stats> {
     // A quarter of the work of counting, so it takes more values to pay for a thread.
-    let crew = crew.for_pass(view.stored_len() / 4, 0);
-    merged(
-        view,
-        extras,
-        crew,
-        &mut crew.workers(|| Ok(()))?,
-        |(), range| {
-            Ok(of_blocks(view, range, crew, |block| match block {
-                Floats::F32(block) => kernels::stats(crew.level, block),
-                Floats::F64(block) => kernels::stats(crew.level, block),
-            }))
-        },
-    )
+    let crew = crew.sized(view.stored_len() / 4, 0);
+    let workers = &mut crew.workers(|| Ok(()))?;
+    merged(view, extras, crew, workers, &|(), range, add| {
+        floats::for_each(view, range, crew.level, &mut |block| {
+            add(stats_of(block, crew.level))
+        });
+        Ok(())
+    })
 }
 
 /// A pass for nothing but `extras`.
 pub(super) fn extras_alone(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<()> {
-    let crew = crew.for_pass(view.stored_len() / 4, 0);
+    let crew = crew.sized(view.stored_len() / 4, 0);
     let workers = &mut crew.workers(|| Ok(()))?;
     extras.run_chunks(view, crew, workers, |(), _| Ok(()), |()| ())
 }
@@ -54,7 +50,7 @@ pub(super) fn count(
     extras: &mut Extras,
     crew: Crew,
 ) -> Result<(Counts, Stats)> {
-    let crew = crew.for_pass(view.stored_len(), binning.buckets());
+    let crew = crew.sized(view.stored_len(), binning.buckets());
     let is_short = view.stored_len() <= MOST_WITHOUT_COPIES;
     match (binning.method, binning.buckets()) {
         (Method::Table, _) if is_short => default::<0>(view, extras, crew),
@@ -89,28 +85,31 @@ fn default<const PITCH: usize>(
     let singles = usize::from(floats::are_single(view.element)) * view.stored_len();
     let mut tallies =
         crew.workers(|| DefaultTally::<PITCH>::new(crew.level, singles / crew.threads))?;
-    let stats = merged(view, extras, crew, &mut tallies, |tally, range| {
+    let stats = merged(view, extras, crew, &mut tallies, &|tally, range, add| {
         tally.make_room(range.len())?;
-        Ok(of_blocks(view, range, crew, |block| match block {
-            Floats::F32(block) => tally.count_f32(block),
-            Floats::F64(block) => tally.count_f64(block),
-        }))
+        floats::for_each(view, range, crew.level, &mut |block| match block {
+            Floats::F32(block) => add(tally.count_f32(block)),
+            Floats::F64(block) => add(tally.count_f64(block)),
+        });
+        Ok(())
     })?;
     Ok((Counts::sum_of(&mut tallies)?, stats))
 }
 
 fn halves<H: Half>(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<(Counts, Stats)> {
-    let crew = crew.for_pass(view.stored_len() / 2, 0);
+    let crew = crew.sized(view.stored_len() / 2, 0);
     let mut tallies = crew.workers(|| HalfTally::<H>::new(crew.level))?;
-    let stats = merged(view, extras, crew, &mut tallies, |tally, range| {
-        let (mut stats, mut outcome) = (Stats::EMPTY, Ok(()));
-        view.for_each_block(range, &mut |words: &[u16]| match tally
-            .count(bytemuck::cast_slice(words))
-        {
-            Ok(part) => stats.merge(&part),
-            Err(error) => outcome = Err(error),
-        });
-        outcome.map(|()| stats)
+    let stats = merged(view, extras, crew, &mut tallies, &|tally, range, add| {
+        let mut outcome = Ok(());
+        view.for_each_long_block(
+            range,
+            kernels::block_in_place(crew.level),
+            &mut |words: &[u16]| match tally.count(bytemuck::cast_slice(words)) {
+                Ok(stats) => add(stats),
+                Err(error) => outcome = Err(error),
+            },
+        );
+        outcome
     })?;
     Ok((Counts::sum_of(&mut tallies)?, stats))
 }
@@ -128,45 +127,65 @@ fn binned<const PITCH: usize>(
     let search = search.transpose()?;
     let new = || BinnedTally::<PITCH>::new(level, binning, search.as_ref(), len / crew.threads);
     let mut tallies = crew.workers(new)?;
-    let stats = merged(view, extras, crew, &mut tallies, |tally, range| {
+    let stats = merged(view, extras, crew, &mut tallies, &|tally, range, add| {
         tally.make_room(range.len())?;
-        Ok(of_blocks(view, range, crew, |block| {
+        floats::for_each(view, range, level, &mut |block| {
             match block {
                 Floats::F32(block) => tally.count(block),
                 Floats::F64(block) => tally.count(block),
             }
-            match block {
-                Floats::F32(block) if with_stats => kernels::stats(level, block),
-                Floats::F64(block) if with_stats => kernels::stats(level, block),
-                _ => Stats::EMPTY,
+            if with_stats {
+                add(stats_of(block, level));
             }
-        }))
+        });
+        Ok(())
     })?;
     Ok((Counts::sum_of(&mut tallies)?, stats))
 }
 
-/// The statistics of all chunks, merged in order.
-fn merged<W: Send>(
+fn stats_of(block: Floats, level: Level) -> Stats {
+    match block {
+        Floats::F32(block) => kernels::stats(level, block),
+        Floats::F64(block) => kernels::stats(level, block),
+    }
+}
+
+/// Works on one chunk, and gives the statistics of each of its blocks to the function.
+type OfChunk<'a, W> =
+    &'a (dyn Fn(&mut W, Range<usize>, &mut dyn FnMut(Stats)) -> Result<()> + Sync);
+
+/// The statistics of all blocks. They are merged in order within each chunk, and so are the chunks.
+/// Short chunks give the sums that those of the usual length would.
+fn merged<W: Worker>(
     view: &ArrayView,
     extras: &mut Extras,
     crew: Crew,
     workers: &mut [W],
-    of_chunk: impl Fn(&mut W, Range<usize>) -> Result<Stats> + Sync,
+    of_chunk: OfChunk<W>,
 ) -> Result<Stats> {
-    let mut stats = Stats::EMPTY;
-    extras.run_chunks(view, crew, workers, of_chunk, |part| stats.merge(&part))?;
-    Ok(stats)
-}
-
-fn of_blocks(
-    view: &ArrayView,
-    range: Range<usize>,
-    crew: Crew,
-    mut of_block: impl FnMut(Floats) -> Stats,
-) -> Stats {
-    let mut stats = Stats::EMPTY;
-    floats::for_each(view, range, crew.level, &mut |block| {
-        stats.merge(&of_block(block))
-    });
-    stats
+    let (mut all, mut usual_chunk, mut len) = (Stats::EMPTY, Stats::EMPTY, 0);
+    if chunk_size(view.stored_len()) > SHORT_CHUNK {
+        let job = |worker: &mut W, range| {
+            let mut chunk = Stats::EMPTY;
+            of_chunk(worker, range, &mut |block| chunk.merge(&block)).map(|()| chunk)
+        };
+        extras.run_chunks(view, crew, workers, job, |chunk| all.merge(&chunk))?;
+        return Ok(all);
+    }
+    let job = |worker: &mut W, range| {
+        let (mut blocks, mut count) = ([Stats::EMPTY; SHORT_CHUNK / BLOCK], 0);
+        let mut keep = |block| (blocks[count], count) = (block, count + 1);
+        of_chunk(worker, range, &mut keep).map(|()| (blocks, count))
+    };
+    extras.run_chunks(view, crew, workers, job, |(blocks, count)| {
+        blocks[..count]
+            .iter()
+            .for_each(|block| usual_chunk.merge(block));
+        len += SHORT_CHUNK;
+        if len % USUAL_CHUNK == 0 {
+            all.merge(&std::mem::replace(&mut usual_chunk, Stats::EMPTY));
+        }
+    })?;
+    all.merge(&usual_chunk);
+    Ok(all)
 }

@@ -7,7 +7,7 @@ use fearless_simd::{dispatch, f64x8, prelude::*};
 use super::extras::Extras;
 use super::floats::{self, Floats};
 use super::kernels::{Float, GROUP, prefetch};
-use super::parallel::{Crew, Stop};
+use super::parallel::{Crew, Stop, Worker};
 use super::{Stats, scan};
 use crate::Result;
 use crate::array::ArrayView;
@@ -22,7 +22,7 @@ pub fn statistics(view: &ArrayView, runtime: Runtime, stop: Stop) -> Result<Stat
 
 /// The sums of the first three powers of each finite value's distance from `centre`.
 pub fn power_sums(view: &ArrayView, centre: f64, runtime: Runtime, stop: Stop) -> Result<[f64; 3]> {
-    let crew = Crew::new(runtime, stop).for_pass(view.stored_len() / 2, 0);
+    let crew = Crew::new(runtime, stop).sized(view.stored_len() / 2, 0);
     let mut total = [0.0; 3];
     let add = |total: &mut [f64; 3], part: [f64; 3]| *total = [0, 1, 2].map(|k| total[k] + part[k]);
     let job = |(): &mut (), range| {
@@ -92,7 +92,7 @@ pub fn select(
     runtime: Runtime,
     stop: Stop,
 ) -> Result<Selection> {
-    let crew = Crew::new(runtime, stop).for_pass(view.stored_len() / 2, 0);
+    let crew = Crew::new(runtime, stop).sized(view.stored_len() / 2, 0);
     let repeat = view.layout.repeat;
     let most_stored = (most as u64 / repeat) as usize;
     let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
@@ -128,6 +128,8 @@ pub fn select(
     }
     Ok(all)
 }
+
+impl Worker for Selection {}
 
 impl Selection {
     #[inline(always)]

@@ -9,11 +9,15 @@ use super::{Counters, Float, GROUP, Search, prefetch, sample};
 use crate::Result;
 use crate::histogram::binning::{Binning, Method};
 use crate::histogram::counts::Parts;
+use crate::histogram::parallel::Worker;
 
 /// How many groups lie between finding a slot and counting it.
 const LAG: usize = 4;
-/// Adding up the table of pairs pays off from this many values for each of its counters.
-const VALUES_PER_COUNTER: usize = 2;
+/// The table of pairs pays off from this many values for each of its counters, if it has to be
+/// fetched into the cache as well as added up.
+const VALUES_PER_COUNTER: usize = 6;
+/// This many values at the start of a block have been prefetched.
+const PREFETCHED: usize = 512;
 /// This many neighbouring slots, the busiest, have a row of pairs for each lane. Otherwise values
 /// that crowd round zero, as gradients do, would queue on a few counters.
 const BUSY: usize = 4;
@@ -111,7 +115,8 @@ impl<'a, const PITCH: usize> BinnedTally<'a, PITCH> {
             self.blocks_until_sample = BLOCKS_PER_SAMPLE;
         }
         self.blocks_until_sample -= 1;
-        let slots = [0, block.len() / 2, block.len() - 1].map(|i| rough_slot(block[i]));
+        let last = block.len().min(PREFETCHED) - 1;
+        let slots = [0, last / 2, last].map(|i| rough_slot(block[i]));
         slots != [slots[0]; 3] || (self.busy..self.busy + BUSY).contains(&slots[0])
     }
 
@@ -127,6 +132,13 @@ impl<'a, const PITCH: usize> BinnedTally<'a, PITCH> {
                 },
             );
         }
+    }
+}
+
+impl<const PITCH: usize> Worker for BinnedTally<'_, PITCH> {
+    fn wind_up(&mut self) {
+        self.settle();
+        self.counters.wind_up();
     }
 }
 

@@ -7,6 +7,7 @@ use super::spare::Spare;
 use crate::Result;
 use crate::array::Word;
 use crate::error::try_filled;
+use crate::histogram::parallel::Worker;
 
 /// 32-bit counters. With a `PITCH`, each slot has four copies that far apart. Neighbouring values
 /// use different copies, so that a run of equal ones does not wait on a single address; and a
@@ -132,6 +133,12 @@ impl<const PITCH: usize> Counters<PITCH> {
             cells.count_words(eights);
         }
         rest.iter().for_each(|&word| cells.add(word.into(), 1));
+    }
+}
+
+impl<const PITCH: usize> Worker for Counters<PITCH> {
+    fn wind_up(&mut self) {
+        self.fold_copies();
     }
 }
 

@@ -7,17 +7,18 @@ use fearless_simd::{Level, dispatch};
 use super::pairs::{BLOCKS_PER_SAMPLE, Estimator, Square, Window};
 use super::{Counters, Float, Half, Stored, pitch, sample, table};
 use crate::Result;
-use crate::array::BLOCK;
+use crate::array::{BLOCK, LONG_BLOCK};
 use crate::histogram::Stats;
 use crate::histogram::counts::Parts;
 use crate::histogram::default_edges::{SLOTS, bucket_of_slot, slot_of_f32};
+use crate::histogram::parallel::Worker;
 
 /// With fewer values for a thread, adding up the table of pairs costs more than it saves.
 const FEWEST_FOR_PAIRS: usize = 1 << 18;
 /// Pairs lose their lead if more than one value in this many is doubtful.
 const DOUBT_RARITY: usize = 32;
-/// How many blocks are counted singly after that has happened.
-const BLOCKS_AFTER_FAILURE: usize = 512;
+/// How many values are counted singly after that has happened.
+const VALUES_AFTER_FAILURE: usize = 1 << 20;
 
 pub(in crate::histogram) struct DefaultTally<const PITCH: usize> {
     level: Level,
@@ -91,7 +92,7 @@ impl<const PITCH: usize> DefaultTally<PITCH> {
             }
             pairs.window = window;
             pairs.blocks_until_sample = BLOCKS_PER_SAMPLE;
-            pairs.patience = BLOCK;
+            pairs.patience = block.len().max(BLOCK);
         }
         pairs.blocks_until_sample -= 1;
         let (window, cells) = (pairs.window?, self.counters.cells());
@@ -102,17 +103,24 @@ impl<const PITCH: usize> DefaultTally<PITCH> {
         pairs.patience = (pairs.patience + block.len() / DOUBT_RARITY).saturating_sub(doubts);
         if pairs.patience == 0 {
             pairs.settle(self.level, &mut self.counters);
-            pairs.blocks_until_sample = BLOCKS_AFTER_FAILURE;
+            pairs.blocks_until_sample = VALUES_AFTER_FAILURE / block.len().max(BLOCK);
         }
         Some(stats)
     }
 }
 
-impl<const PITCH: usize> Parts for DefaultTally<PITCH> {
-    fn for_each_used(&mut self, mut visit: impl FnMut(usize, u64)) {
+impl<const PITCH: usize> Worker for DefaultTally<PITCH> {
+    fn wind_up(&mut self) {
         if let Some(pairs) = &mut self.pairs {
             pairs.settle(self.level, &mut self.counters);
         }
+        self.counters.wind_up();
+    }
+}
+
+impl<const PITCH: usize> Parts for DefaultTally<PITCH> {
+    fn for_each_used(&mut self, mut visit: impl FnMut(usize, u64)) {
+        self.wind_up();
         self.counters.for_each_used(|slot, count| {
             bucket_of_slot(slot).inspect(|&bucket| visit(bucket, count));
         });
@@ -132,6 +140,12 @@ impl Pairs {
 /// Whether [`HalfTally`] can count pairs on this CPU.
 pub(in crate::histogram) fn halves_are_best_paired(level: Level) -> bool {
     Estimator::of(level).is_some()
+}
+
+/// The length of a block of float32 or 16-bit floats that is read where it lies. The loop that
+/// estimates buckets has a cost for each block, which shows at its speed.
+pub(in crate::histogram) fn block_in_place(level: Level) -> usize {
+    Estimator::of(level).map_or(BLOCK, |_| LONG_BLOCK)
 }
 
 const PATTERNS: usize = 1 << 16;
@@ -165,6 +179,13 @@ impl<H: Half> HalfTally<H> {
         patterns.make_room(block.len())?;
         let cells = patterns.cells();
         Ok(dispatch!(self.tally.level, simd => table::count_patterns(simd, cells, block)))
+    }
+}
+
+impl<H: Half> Worker for HalfTally<H> {
+    fn wind_up(&mut self) {
+        self.tally.wind_up();
+        self.patterns.iter_mut().for_each(Worker::wind_up);
     }
 }
 

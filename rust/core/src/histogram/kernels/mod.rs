@@ -17,7 +17,7 @@ mod table;
 
 pub(super) use binned_tally::BinnedTally;
 pub(super) use counters::{Counters, pitch};
-pub(super) use default_tally::{DefaultTally, HalfTally, halves_are_best_paired};
+pub(super) use default_tally::{DefaultTally, HalfTally, block_in_place, halves_are_best_paired};
 pub(super) use float::Float;
 pub(super) use moments::stats;
 pub(super) use search::Search;
@@ -32,7 +32,7 @@ pub(super) fn prefetch<T>(_values: &T) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..size_of::<T>().div_ceil(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        const BYTES_AHEAD: usize = 2048;
+        const BYTES_AHEAD: usize = 4096;
         let ahead = std::ptr::from_ref(_values).wrapping_byte_add(BYTES_AHEAD + 64 * line);
         // SAFETY: every x86-64 CPU has SSE, and a prefetch may name any address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(ahead.cast()) };

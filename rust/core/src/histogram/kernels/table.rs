@@ -9,7 +9,7 @@ use crate::array::BLOCK;
 use crate::histogram::Stats;
 use crate::histogram::default_edges::SLOTS;
 
-/// Counts a block of at most [`BLOCK`] values and returns its statistics.
+/// Counts a block and returns its statistics.
 #[inline(always)]
 pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
     simd: S,
@@ -22,26 +22,28 @@ pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
     let (groups, tail) = block.as_chunks::<GROUP>();
     if has_many_zeros(simd, groups) {
         let mut others = [T::NAN; BLOCK];
-        let (mut len, mut counted) = (0, 0);
-        for group in groups {
-            prefetch(group);
-            moments.add(group);
-            for lanes in group.chunks_exact(T::Native::<S>::LEN) {
-                let values = T::Native::<S>::from_slice(simd, lanes);
-                let kept = !values.simd_eq(T::Native::<S>::splat(simd, T::ZERO));
-                values
-                    .compress(kept)
-                    .store_slice(&mut others[len..][..lanes.len()]);
-                len += kept.to_bitmask().count_ones() as usize;
+        for groups in groups.chunks(BLOCK / GROUP) {
+            let (mut len, mut counted) = (0, 0);
+            for group in groups {
+                prefetch(group);
+                moments.add(group);
+                for lanes in group.chunks_exact(T::Native::<S>::LEN) {
+                    let values = T::Native::<S>::from_slice(simd, lanes);
+                    let kept = !values.simd_eq(T::Native::<S>::splat(simd, T::ZERO));
+                    values
+                        .compress(kept)
+                        .store_slice(&mut others[len..][..lanes.len()]);
+                    len += kept.to_bitmask().count_ones() as usize;
+                }
+                // Well behind the stores, so that the loads need not wait for them.
+                if counted + 4 * GROUP <= len {
+                    counter.all(&others[counted..][..8]);
+                    counted += 8;
+                }
             }
-            // Well behind the stores, so that the loads need not wait for them.
-            if counted + 4 * GROUP <= len {
-                counter.all(&others[counted..][..8]);
-                counted += 8;
-            }
+            counter.all(&others[counted..len]);
+            counter.repeated(&T::ZERO, groups.len() * GROUP - len);
         }
-        counter.all(&others[counted..len]);
-        counter.repeated(&T::ZERO, groups.len() * GROUP - len);
     } else {
         // Look-ups and increments occupy the scalar units and the sums the vector units, so one
         // loop does both in little more than the time of either.

@@ -4,7 +4,7 @@
 use fearless_simd::{Level, Simd};
 
 use super::{STEP, Square, Window};
-use crate::array::BLOCK;
+use crate::array::LONG_BLOCK;
 use crate::histogram::Stats;
 use crate::histogram::default_edges::{slot_of_f32, slot_of_position};
 use crate::histogram::kernels::counters::Cells;
@@ -32,62 +32,6 @@ pub(super) trait Estimate {
     fn code(&self, values: [[f32; GROUP]; 2]) -> Coded;
 }
 
-/// The instruction sets that have an [`Estimate`].
-#[derive(Clone, Copy)]
-pub enum Estimator {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(fearless_simd::Avx512),
-    /// Lets the tests run this loop on any x86-64 CPU.
-    #[cfg(all(test, target_arch = "x86_64"))]
-    Model(Level),
-}
-
-impl Estimator {
-    pub fn of(level: Level) -> Option<Self> {
-        match level {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(simd) => Some(Self::Avx512(simd)),
-            #[cfg(all(test, target_arch = "x86_64"))]
-            Level::Avx2(_) => Some(Self::Model(level)),
-            _ => None,
-        }
-    }
-
-    pub fn square(self) -> Option<Square> {
-        Square::new(CODES, CODES)
-    }
-
-    /// Counts a block: in `square`, but for the doubtful values and the tail, which go to `cells`.
-    /// Returns the block's statistics and how many values were doubtful.
-    pub(in crate::histogram::kernels) fn count<V: Stored<Float = f32>, const PITCH: usize>(
-        self,
-        window: Window,
-        square: &mut Square,
-        cells: Cells<PITCH>,
-        block: &[V],
-    ) -> (Stats, usize) {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(simd) => simd.vectorize(
-                #[inline(always)]
-                || {
-                    count(
-                        simd,
-                        super::avx512::Tables::new(simd, window),
-                        square,
-                        cells,
-                        block,
-                    )
-                },
-            ),
-            #[cfg(all(test, target_arch = "x86_64"))]
-            Self::Model(level) => fearless_simd::dispatch!(level, simd => {
-                count(simd, super::proof::Model(window), square, cells, block)
-            }),
-        }
-    }
-}
-
 impl Window {
     /// Moves this window's counts to their slots. Skipped values that were not doubtful are zeros.
     pub(in crate::histogram::kernels) fn settle<const PITCH: usize>(
@@ -110,16 +54,17 @@ impl Window {
 }
 
 #[inline(always)]
-fn count<S: Simd, V: Stored<Float = f32>, const PITCH: usize>(
+pub(super) fn count<S: Simd, V: Stored<Float = f32>, const PITCH: usize>(
     simd: S,
     estimate: impl Estimate,
     square: &mut Square,
     mut cells: Cells<PITCH>,
     block: &[V],
 ) -> (Stats, usize) {
-    const STEPS: usize = BLOCK / STEP;
+    const STEPS: usize = LONG_BLOCK / STEP;
     let mut moments = Moments::new(simd);
     let (steps, tail) = block.as_chunks::<STEP>();
+    assert!(steps.len() <= STEPS);
     // The steps that have doubts, with their bits.
     let (mut queue, mut end) = ([(0_u32, 0_u32); STEPS], 0);
     square.count(

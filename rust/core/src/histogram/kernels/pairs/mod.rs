@@ -10,12 +10,15 @@
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod estimate;
+mod estimator;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod model;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod proof;
 mod square;
 mod window;
 
-pub(super) use estimate::Estimator;
+pub(super) use estimator::Estimator;
 pub(super) use square::{STEP, Square};
 pub(super) use window::Window;
 

@@ -6,43 +6,14 @@ use std::array::from_fn;
 
 use fearless_simd::{Avx512, Level, Simd};
 
-use super::avx512::{FRACTIONS, PAST_MARGIN, SLOPES, STARTS, Tables, WHOLES};
+use super::avx512::Tables;
 use super::estimate::{CODES, Coded, Estimate, FIRST_SKIP};
+use super::model::model;
 use super::window::{LOWEST, OCTAVES};
 use super::{STEP, Window};
 use crate::array::{ArrayView, Element};
-use crate::histogram::kernels::GROUP;
 use crate::histogram::{BinRule, DEFAULT_EDGES, histogram};
 use crate::runtime::{Kernel, Runtime};
-
-/// The AVX-512 estimate in scalar code, so that any CPU can prove its margin.
-pub(super) struct Model(pub Window);
-
-impl Estimate for Model {
-    fn code(&self, values: [[f32; GROUP]; 2]) -> Coded {
-        model(self.0, bytemuck::must_cast(values))
-    }
-}
-
-fn model(window: Window, values: [u32; STEP]) -> Coded {
-    let code = |i: usize| {
-        let bits = values[i];
-        let (exponent, segment) = (usize::from((bits >> 23) as u8), (bits >> 18) as usize % 32);
-        let rise = ((bits >> 2 & 0xffff) * u32::from(SLOPES[segment])) >> 16;
-        let units = STARTS[segment] + FRACTIONS[exponent] + rise as u16;
-        if exponent.wrapping_sub(window.lowest) >= OCTAVES || units & PAST_MARGIN == 0 {
-            return FIRST_SKIP + i / 2;
-        }
-        let bucket = (units >> 12) + WHOLES[exponent] - WHOLES[window.lowest];
-        2 * usize::from(bucket) + (bits >> 31) as usize
-    };
-    let codes: [usize; STEP] = from_fn(code);
-    let doubt = |i: usize| u32::from(codes[i] >= FIRST_SKIP && values[i] << 1 != 0) << i;
-    Coded {
-        indices: from_fn(|i| (codes[2 * i] * CODES + codes[2 * i + 1]) as u16),
-        doubts: (0..STEP).map(doubt).sum(),
-    }
-}
 
 fn kernel(simd: Avx512) -> impl Fn(Window, [u32; STEP]) -> Coded {
     move |window, values| {
@@ -160,7 +131,7 @@ fn pairs_give_the_counts_of_the_exact_table() {
     let mut random = fastrand::Rng::with_seed(7);
     let mut floats = Vec::new();
     for scale in [1.0, 1.0, 1e-3, 0.0, 3e4, 1e-3] {
-        floats.extend((0..196_625).map(|_| match random.u16(..400) {
+        floats.extend((0..786_449).map(|_| match random.u16(..400) {
             0 => f32::from_bits(random.u32(..)),
             1..100 => random.choice([0.0, -0.0]).unwrap(),
             _ => (random.f32() - random.f32()) * scale,
@@ -178,5 +149,14 @@ fn pairs_give_the_counts_of_the_exact_table() {
             histogram(&view, &BinRule::tensorflow(), runtime, &|| false).unwrap()
         });
         assert!(paired.counts().eq(single.counts()));
+        assert_eq!(paired.stats().num, single.stats().num);
+        let with = |threads| {
+            let runtime = Runtime {
+                kernel: kernels[0],
+                threads,
+            };
+            histogram(&view, &BinRule::tensorflow(), runtime, &|| false).unwrap()
+        };
+        assert_eq!(with(3), paired);
     }
 }

@@ -34,8 +34,8 @@ pub struct Square {
     steps: usize,
 }
 
-/// A ring of the indices that are yet to be counted.
-#[repr(align(32))]
+/// A ring of the indices that are yet to be counted. It shares no cache line with another thread's.
+#[repr(align(64))]
 struct Waiting([[u16; GROUP]; LAG]);
 
 impl Waiting {
