@@ -1,11 +1,14 @@
 """Turns pytest-benchmark's timings into a table of ratios."""
 
+import time
 from collections import defaultdict
 
 import pytest
 
 from harness.scale import scaled
 from harness.writers import OURS, machine
+
+SECONDS_A_CONTENDER, FEWEST_ROUNDS, MOST_ROUNDS = 1.5, 3, 51
 
 # For each race, the median seconds of each contender.
 _seconds = defaultdict(dict)
@@ -19,10 +22,11 @@ def measure(benchmark):
 
     def measure(race, contender, work, calls=1, setup=None):
         benchmark.group = race
-        ours = contender.startswith(OURS)
-        benchmark.pedantic(
-            work, setup=setup, rounds=scaled(31 if ours else 7, 1), warmup_rounds=scaled(1, 0)
-        )
+        started = time.perf_counter()
+        work()  # Warms up, and shows how many rounds there is time for.
+        rounds = int(SECONDS_A_CONTENDER / (time.perf_counter() - started))
+        rounds = min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS)
+        benchmark.pedantic(work, setup=setup, rounds=scaled(rounds, 1))
         _seconds[race][contender] = benchmark.stats["median"] / calls
 
     return measure

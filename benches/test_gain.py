@@ -1,4 +1,4 @@
-"""This build's gain over another, on one thread and in the same run.
+"""This build's gain over another, in turns.
 
 BASELINE_NATIVE names the other build's native module, inside its package:
 
@@ -6,8 +6,11 @@ BASELINE_NATIVE names the other build's native module, inside its package:
 """
 
 import importlib
+import itertools
 import os
+import statistics
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -113,3 +116,31 @@ def test_real_tensors(compare):
     for kind, tensors in data.distilgpt2().items():
         for rule, reduce in RULES.items():
             compare(f"distilgpt2's {kind}, {rule}", reduce, tensors)
+
+
+def test_layers_on_all_threads(baseline, note, tmp_path):
+    packages, square = (baseline, tallyboard), torch.ones(512, 512)
+    baseline._native.configure(*tallyboard._native.runtime())
+    note("\n| All threads, median ms | Baseline | This build | Gain |\n|---|---|---|---|")
+
+    def compare(label, work, rounds, before=lambda _: None):
+        contenders = {package: partial(work, package) for package in packages}
+        seconds = in_turns(contenders, scaled(rounds, 1), before)
+        old, new = (statistics.median(times) * 1e3 for times in seconds.values())
+        note(f"| {label} | {old:.3g} | {new:.3g} | {old / new:.2f}x |")
+
+    for size, (rule, reduce) in itertools.product((65_536, 600_000, 1 << 21), RULES.items()):
+        work = partial(reduce, values=data.normal()[:size])
+        compare(f"{size:,} values after a matmul, {rule}", work, 201, lambda _: square @ square)
+
+    def log_model(package):
+        for tag, values in data.gpt2_shaped().items():
+            writers[package].add_histogram(tag, values)
+
+    with ExitStack() as closing:
+        writers = {
+            package: closing.enter_context(package.SummaryWriter(tmp_path / str(number)))
+            for number, package in enumerate(packages)
+        }
+        compare("GPT-2-shaped model, a call for each tensor", log_model, 21)
+        compare("The same after a matmul", log_model, 21, lambda _: square @ square)

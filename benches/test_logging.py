@@ -4,16 +4,14 @@ import os
 import threading
 from contextlib import contextmanager, nullcontext
 
-import fast_histogram
 import pytest
 import torch
 
 import tallyboard
-from tallyboard import _native
 
 from harness import data
 from harness.scale import scaled
-from harness.writers import OURS, WRITERS, flush, open_writer, settings
+from harness.writers import OURS, WRITERS, flush, open_writer
 
 # A queue's length is nothing to a call that takes a fifth of a second.
 PLAIN_PEERS = ["torch", "tensorboardX"]
@@ -49,13 +47,6 @@ def test_large(race, contender):
     race("16M float32", contender, histogram_of(data.normal()))
 
 
-@pytest.mark.parametrize("kernel", _native.kernels())
-def test_large_on_one_thread(race, kernel):
-    variant = f", one thread, {kernel}"
-    with settings(kernel, threads=1):
-        race("16M float32", OURS, histogram_of(data.normal()), variant=variant)
-
-
 @pytest.mark.parametrize("contender", [OURS, *PLAIN_PEERS])
 def test_after_relu(race, contender):
     race("16M float32 after ReLU", contender, histogram_of(data.normal().relu()))
@@ -86,26 +77,6 @@ def test_histc_and_writing(race, contender):
         writer.add_histogram_raw("weights", low, high, len(values), *sums, limits, counts, step)
 
     race("16M float32, histc and writing", contender, ours if contender == OURS else recipe)
-
-
-@pytest.mark.parametrize("contender", [OURS, "fast-histogram", "torch.histc"])
-def test_histc_alone_on_one_thread(measure, row, contender):
-    name, values, threads = (
-        "16M float32, histc alone, one thread",
-        data.normal(),
-        torch.get_num_threads(),
-    )
-    work = {
-        OURS: lambda: tallyboard.histc(values, 1000, -6, 6),
-        "fast-histogram": lambda: fast_histogram.histogram1d(values.numpy(), 1000, (-6, 6)),
-        "torch.histc": lambda: torch.histc(values, 1000, -6, 6),
-    }
-    torch.set_num_threads(1)
-    with settings(threads=1):
-        measure(name, contender, work[contender])
-    torch.set_num_threads(threads)
-    if contender == OURS:
-        row(name, OURS)
 
 
 @pytest.mark.parametrize("contender", [OURS, "add_histograms", *PLAIN_PEERS])

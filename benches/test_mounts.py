@@ -41,7 +41,7 @@ def test_a_step_on_a_mount(tmp_path, note):
                     mounted(tmp_path / f"{delay}-{number}", delay=delay) as mount,
                     open_writer(name, mount.path) as writer,
                 ):
-                    cells.append(step_seconds(writer, scaled(7 if name == "torch" else 101, 1)))
+                    cells.append(step_seconds(writer, scaled(3 if name == "torch" else 101, 1)))
             except NotPermitted as error:
                 pytest.skip(f"mounting is not permitted: {error}")
         lines.append(

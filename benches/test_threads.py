@@ -10,17 +10,19 @@ import tallyboard
 from tallyboard import _native
 
 from harness import data
+from harness.measures import measure_all
 from harness.scale import scaled
 from harness.turns import in_turns
 from harness.writers import settings
 
-SIZES = scaled([1 << power for power in range(17, 25)], [1 << 10])
-ROUNDS = scaled(41, 1)
+SIZES = scaled([1 << power for power in range(16, 25, 2)], [1 << 10])
+ROUNDS = scaled(31, 1)
 SQUARE = torch.ones(512, 512)
 BEFORE = {"a 20 ms pause": lambda: time.sleep(0.02), "a matmul": lambda: SQUARE @ SQUARE}
 WORK = {
-    "default edges": (torch.float32, tallyboard.histogram),
+    "Default edges": (torch.float32, tallyboard.histogram),
     "128 fitted bins": (torch.float32, lambda values: tallyboard.histc(values, 128)),
+    "The same with magnitudes and channels": (torch.float32, measure_all),
     "bfloat16": (torch.bfloat16, tallyboard.histogram),
 }
 

@@ -63,7 +63,7 @@ def machine():
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     kernel, threads = _native.runtime()
-    packages = ["numpy", "torch", "tensorboardX", "fast-histogram"]
+    packages = ["numpy", "torch", "tensorboardX", "fast-histogram", "boost-histogram", "ihist"]
     return (
         f"{models[0] if models else platform.machine()}, {kernel} kernel, {threads} threads; "
         f"Python {platform.python_version()}, " + ", ".join(f"{p} {version(p)}" for p in packages)
