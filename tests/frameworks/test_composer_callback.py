@@ -5,9 +5,10 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from support.watching import NESTEROV, assert_curves, gradient_norm, logged, shown
+from support.callbacks import assert_plain_pickle
+from support.watching import NESTEROV, assert_curves, gradient_norm, logged, names_below, shown
 
 pytestmark = pytest.mark.older_torch
 
@@ -27,7 +28,7 @@ def fit(tmp_path, monkeypatch):
         def batch_end(self, state, logger):
             logger.log_metrics({"unclipped": self.last}, int(state.timestamp.batch) - 1)
 
-    def fit(watched=True, **options):
+    def fit(watched=True, before=None, after=None, **options):
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
         model = composer.models.ComposerClassifier(net, num_classes=3)
@@ -44,7 +45,11 @@ def fit(tmp_path, monkeypatch):
             **{"max_duration": "2ep", "device_train_microbatch_size": 3, "device": "cpu"}
             | {"run_name": "run", "progress_bar": False, "seed": 1, **options},
         )
+        if before:
+            before(trainer)
         trainer.fit()
+        if after:
+            after(trainer)
         state = model.state_dict(), torch.get_rng_state()
         trainer.close()
         return state, memory.data
@@ -87,3 +92,60 @@ def test_a_resumed_curve_does_not_double_back(tmp_path, fit):
     assert list(losses) == list(range(1, 10))
     assert_curves(shown(run), {"loss": losses})
     assert [step for step, _ in shown(run, "validation")["CrossEntropy"]] == [3, 6, 9]
+
+
+def test_each_fold_has_its_own_run_and_resumes_in_it(tmp_path, fit):
+    curves = {}
+    for seed, fold in enumerate(["", "fit_2", "fit_3"]):
+        saving = {"save_folder": f"saved{seed}", "save_filename": "{batch}.pt"}
+        _, data = fit(max_duration="1ep", device_train_microbatch_size=seed + 1, **saving)
+        curves[fold] = curve(data, "loss/train/total", 1)
+    _, data = fit(load_path="saved1/3.pt")
+    curves["fit_2"] |= curve(data, "loss/train/total", 1)
+    assert [len(points) for points in curves.values()] == [3, 6, 3]
+    for fold, points in curves.items():
+        assert_curves(shown(tmp_path / "tensorboard_logs" / "run" / fold), {"loss": points})
+
+
+def test_an_evaluation_after_the_fit_leaves_its_curve_alone(tmp_path, fit):
+    from composer import Evaluator
+
+    def evaluate(trainer):
+        data = trainer.state.train_dataloader.dataset
+        loaders = {"eval": DataLoader(data, 5), "few": DataLoader(Subset(data, range(3)), 5)}
+        names = ["CrossEntropy"]
+        trainer.eval(
+            [Evaluator(label=k, dataloader=v, metric_names=names) for k, v in loaders.items()]
+        )
+        [watching] = [each for each in trainer.state.callbacks if "Monitor" in type(each).__name__]
+        assert_plain_pickle(watching)
+
+    _, data = fit(after=evaluate)
+    run, curves = tmp_path / "tensorboard_logs" / "run", curve(data, "metrics/eval/CrossEntropy")
+    assert_curves(shown(run, "validation"), {"CrossEntropy": curves})
+    few = curve(data, "metrics/few/CrossEntropy")
+    expected = {"CrossEntropy": {6: curves[6]}, "few/CrossEntropy": few}
+    assert_curves(shown(run, "validation_2"), expected)
+
+
+def test_a_scaler_that_the_precision_does_not_use_is_not_logged(tmp_path, fit):
+    def enable(trainer):  # As it is on a machine with a GPU.
+        trainer.state.scaler = torch.amp.GradScaler("cpu")
+
+    fit(before=enable, max_duration="1ep")
+    assert not names_below(logged(tmp_path / "tensorboard_logs" / "run"), "scaler")
+
+
+def test_an_optimizer_that_is_replaced_in_mid_fit(tmp_path, fit):
+    import composer
+
+    class Replacing(composer.Callback):
+        def epoch_end(self, state, logger):
+            state.optimizers = torch.optim.SGD(state.model.parameters(), 0.5)
+
+    fit(before=lambda trainer: trainer.state.callbacks.append(Replacing()))
+    expected = {
+        "learning_rate/0": {step: 0.1 if step <= 3 else 0.5 for step in range(1, 7)},
+        "total_gradient_norm": dict.fromkeys(range(1, 7), 0.125),
+    }
+    assert_curves(shown(tmp_path / "tensorboard_logs" / "run"), expected)

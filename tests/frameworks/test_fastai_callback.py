@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from support.callbacks import assert_plain_pickle
 from support.watching import NESTEROV, assert_curves, gradient_norm, logged, shown
 
 pytestmark = pytest.mark.older_torch
@@ -97,8 +98,9 @@ def test_steps_go_on_from_fit_to_fit_and_predictions_log_nothing(tmp_path, learn
     learn.fit(1)
     assert_curves(shown(only_run(tmp_path)), {"loss": losses | losses_of_steps(learn, 4)})
     assert list(logged(only_run(tmp_path), "validation")["epoch/loss"]) == [0, 1]
-    loss, _ = learn.validate()
-    assert shown(only_run(tmp_path), "validation")["loss"][-1] == (6, pytest.approx(loss))
+    loss, _ = learn.validate(ds_idx=0)
+    assert list(logged(only_run(tmp_path), "validation")["loss"]) == [3, 6]
+    assert_curves(shown(only_run(tmp_path), "validation_2"), {"loss": {6: loss}})
 
 
 def test_a_resumed_curve_does_not_double_back(tmp_path, learner):
@@ -108,3 +110,36 @@ def test_a_resumed_curve_does_not_double_back(tmp_path, learner):
     assert list(losses) == list(range(1, 10))
     assert_curves(shown(only_run(tmp_path)), {"loss": losses})
     assert [step for step, _ in shown(only_run(tmp_path), "validation")["loss"]] == [3, 6, 9]
+
+
+@pytest.mark.parametrize("shares_the_callback", [False, True])
+def test_each_fold_has_its_own_run(tmp_path, learner, shares_the_callback):
+    from tallyboard.integrations.fastai import MonitorCallback
+
+    new_callback = partial(MonitorCallback, tmp_path / "run", summary_interval=1)
+    shared, folds = new_callback(), {"": 0.1, "fit_2": 0.2, "fit_3": 0.3}
+    for rate in folds.values():
+        learner(watched=False).fit(1, rate, cbs=shared if shares_the_callback else new_callback())
+    assert_plain_pickle(shared)
+    learner(watched=False).fit(2, 0.3, cbs=new_callback(), start_epoch=1)
+    for fold, rate in folds.items():
+        steps = range(1, 7 if fold == "fit_3" else 4)
+        assert_curves(
+            shown(tmp_path / "run" / fold), {"learning_rate/0": dict.fromkeys(steps, rate)}
+        )
+
+
+def test_an_optimizer_that_is_replaced_in_mid_fit(tmp_path, learner):
+    from fastai.callback.core import Callback
+    from fastai.optimizer import SGD
+
+    class Replacing(Callback):
+        def after_epoch(self):
+            self.learn.opt = SGD(list(self.learn.model.parameters()), 0.5)
+
+    learner().fit(2, 0.1, cbs=Replacing())
+    expected = {
+        "learning_rate/0": {step: 0.1 if step <= 3 else 0.5 for step in range(1, 7)},
+        "total_gradient_norm": dict.fromkeys(range(1, 7), 0.125),
+    }
+    assert_curves(shown(only_run(tmp_path)), expected)

@@ -11,7 +11,8 @@ import torch
 from tallyboard import integrations
 from tallyboard.training import get_event_storage
 
-from support.watching import assert_curves, logged, names_below, shown
+from support.callbacks import assert_plain_pickle
+from support.watching import assert_curves, gradient_norm, logged, names_below, shown
 
 pytestmark = pytest.mark.frameworks
 EVERY_STEP = {"summary_interval": 1, "distribution_interval": 2}
@@ -125,6 +126,110 @@ def test_manual_optimization_with_two_optimizers(tmp_path, kit, callback):
     assert_curves(shown(tmp_path), norms | own)
 
 
+@pytest.mark.parametrize("is_configured", [True, False])
+def test_manual_optimization_that_lightning_does_not_count(tmp_path, kit, callback, is_configured):
+    class Bare(kit.Model):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.own = False, torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch, index):
+            self.manual_backward(loss := (self.net(batch) - 3).square().mean())
+            if index % batches_a_step == batches_a_step - 1:
+                step = (6 * self.current_epoch + index + 1) // batches_a_step
+                self.expected["index"][step] = index
+                self.log("index", float(index))
+                if is_configured:
+                    self.expected["total_gradient_norm"][step] = gradient_norm(self)
+                self.own.step()
+                self.own.zero_grad()
+            return loss
+
+        def on_train_batch_end(self, *_):
+            pass
+
+        def configure_optimizers(self):
+            return self.own if is_configured else None
+
+    def fit(epochs, **resume):
+        watching = callback(run, summary_interval=1, skip=["gradient_norms"] * (not is_configured))
+        plain = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "max_epochs": epochs}
+        trainer = kit.trainer_for(tmp_path, [watching], **plain)
+        trainer.fit(model := Bare(), *kit.loaders(), **resume)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        assert trainer.global_step == 0
+        assert not model.own._optimizer_step_post_hooks
+        return model.expected
+
+    run, batches_a_step = tmp_path / "run", 2 if is_configured else 1
+    first, second = fit(1), fit(2, ckpt_path=tmp_path / "last.ckpt")
+    assert_curves(shown(run), {tag: first[tag] | second[tag] for tag in first})
+    last = 12 // batches_a_step
+    assert list(logged(run)["loss"]) == list(range(1, last + 1))
+    assert list(logged(run, "validation")["loss"]) == [last // 2, last]
+
+
+def test_an_optimizer_that_is_replaced_in_mid_fit(tmp_path, kit, callback):
+    class Replacing(kit.lightning.Callback):
+        def on_train_batch_start(self, trainer, model, *_):
+            if trainer.global_step == 2:
+                trainer.optimizers = [torch.optim.Adam(model.parameters(), 0.03)]
+
+    callbacks = [callback(tmp_path, summary_interval=1), Replacing()]
+    kit.trainer_for(tmp_path, callbacks).fit(model := kit.Model(), *kit.loaders())
+    assert list(model.expected["learning_rate/0"].values()) == [0.1, 0.1, 0.03, 0.03, 0.03, 0.03]
+    assert_curves(shown(tmp_path), model.expected)
+
+
+@pytest.mark.parametrize("adds_index", [True, False])
+def test_each_of_several_loaders_has_its_metrics(tmp_path, kit, callback, adds_index):
+    class Several(kit.Model):
+        def validation_step(self, batch, index, dataloader_idx):
+            name = "mean" if adds_index else f"mean{dataloader_idx}"
+            self.log(name, batch.mean(), on_step=True, add_dataloader_idx=adds_index)
+
+        test_step = validation_step
+
+        def on_validation_epoch_end(self):
+            self.log("whole", 5.0)
+
+        on_test_epoch_end = on_validation_epoch_end
+
+    train, other = kit.loaders()
+    loaders = [other, torch.utils.data.DataLoader(other.dataset[:3], 4), train]
+    trainer = kit.trainer_for(tmp_path, [callback(tmp_path)])
+    trainer.fit(model := Several(), train, loaders)
+    trainer.test(model, loaders)
+    tag = "mean_epoch/dataloader_idx_{}" if adds_index else "mean{}_epoch"
+    means = {tag.format(n): each.dataset.mean().item() for n, each in enumerate(loaders)}
+    for run, steps in (("validation", [3, 6]), ("test", [6])):
+        curves = {name: dict.fromkeys(steps, v) for name, v in (means | {"whole": 5}).items()}
+        assert_curves(shown(tmp_path, run), curves)
+        assert not [name for name in logged(tmp_path, run) if "_step" in name]
+
+
+def test_a_batch_of_images_of_different_sizes(tmp_path, kit, callback):
+    class Detector(kit.lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Conv2d(3, 1, 1)
+
+        def forward(self, images):
+            return sum(self.net(image).mean() for image in images)
+
+        def training_step(self, batch):
+            return self(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    images = [torch.ones(3, 2 + n, 2) for n in range(21)]
+    loader = torch.utils.data.DataLoader(images, 8, collate_fn=tuple)
+    watching = callback(tmp_path, summary_interval=1)
+    kit.trainer_for(tmp_path, [watching], max_epochs=1).fit(Detector(), loader)
+    assert_curves(shown(tmp_path), {"batch_size": {1: 16, 2: 5}})
+
+
 def test_a_compiled_module_and_the_trainer_s_scaler(tmp_path, kit, callback):
     from lightning.pytorch.plugins import MixedPrecision
 
@@ -159,12 +264,14 @@ def test_an_exception_closes_the_monitor(tmp_path, kit, callback):
 def test_a_callback_pickles_also_during_a_fit(tmp_path, kit, callback):
     class Pickling(kit.lightning.Callback):
         def on_train_epoch_end(self, *_):
+            assert_plain_pickle(watching)
             copies.append(pickle.loads(pickle.dumps(watching)))
 
     watching, copies = callback(tmp_path, summary_interval=2), []
     kit.trainer_for(tmp_path, [watching, Pickling()], max_epochs=1).fit(kit.Model(), *kit.loaders())
     kit.trainer_for(tmp_path, copies, max_steps=2).fit(model := kit.Model(), *kit.loaders())
-    assert_curves(shown(tmp_path), {"loss": model.expected["loss"]})
+    assert_curves(shown(tmp_path / "fit_2"), {"loss": model.expected["loss"]})
+    assert_plain_pickle(watching)
     with pytest.raises(TypeError, match="did you mean 'summary_interval'"):
         callback(sumary_interval=1)
 

@@ -11,14 +11,15 @@ from support.watching import NESTEROV, gradient_norm
 
 
 class Model(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, target=3):
         super().__init__()
+        self.target = target
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
         self.expected, self.micro_batches = defaultdict(dict), []
 
     def training_step(self, batch):
-        errors = (self.net(batch) - 3).square()
+        errors = (self.net(batch) - self.target).square()
         self.micro_batches.append(self.all_gather(errors.detach()).flatten())
         self.log("spread", batch.std(), on_step=True, on_epoch=True, sync_dist=False)
         if self.global_step == 1:
@@ -39,8 +40,12 @@ class Model(lightning.LightningModule):
             self.expected["spread_step"][self.global_step] = logged.item()
 
     def validation_step(self, batch):
-        loss = (self.net(batch) - 3).square().mean()
+        loss = (self.net(batch) - self.target).square().mean()
         self.log("val_loss", loss, batch_size=len(batch), sync_dist=True)
+
+    def test_step(self, batch):
+        loss = (self.net(batch) - self.target).square().mean()
+        self.log("test_loss", loss, batch_size=len(batch))
 
     def configure_optimizers(self):
         optimizer = NESTEROV(self.parameters())

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 
-def trainer_for(directory, callbacks, kind=transformers.Trainer, **options):
+def trainer_for(directory, callbacks, kind=transformers.Trainer, searches=False, **options):
     """On one rank, an epoch has steps of 4 + 4, 4 + 4 and 4 + 2 samples, of unequal lengths."""
     torch.manual_seed(0)
     config = transformers.GPT2Config(
@@ -28,9 +28,13 @@ def trainer_for(directory, callbacks, kind=transformers.Trainer, **options):
         "disable_tqdm": True,
         "report_to": [],
     }
+
+    def new_model():
+        return transformers.GPT2LMHeadModel(config)
+
     return kind(
-        transformers.GPT2LMHeadModel(config),
-        transformers.TrainingArguments(str(directory), **usual | options),
+        **({"model_init": new_model} if searches else {"model": new_model()}),
+        args=transformers.TrainingArguments(str(directory), **usual | options),
         train_dataset=data[:22],
         eval_dataset=data[22:],
         callbacks=callbacks,

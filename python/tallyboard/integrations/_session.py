@@ -1,58 +1,119 @@
 """What the callbacks share: a Monitor's life within a trainer, and the sum of micro-batches."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from tallyboard._facade import default_log_dir
+from tallyboard._input.ranks import rank
+from tallyboard.integrations._directories import Experiment, below
 from tallyboard.training import Monitor, _options
+
+# The key of our entry in a trainer's checkpoint, and the version of that entry.
+CHECKPOINT_KEY = "tallyboard"
+_CHECKPOINT_VERSION = 1
+
+
+@dataclass
+class Position:
+    """Where a callback has got to. It lasts from fit to fit, and pickles hold these fields."""
+
+    # The dated directory, if the callback had to choose one.
+    default_dir: str | None = None
+    # The folder of the search's trial, and the name of the fit, once that is known.
+    trial: str = ""
+    fit: str | None = None
+    # The steps and epochs that the callback has counted because the trainer does not.
+    steps: int = 0
+    epochs: int = 0
+
+
+class _Evaluator(Monitor):
+    """A Monitor whose evaluations go to the run that it is given."""
+
+    def __init__(self, run: str, *arguments: Any, **options: Any) -> None:
+        self._evaluation_run = run
+        super().__init__(*arguments, **options)
 
 
 class Session:
-    """Opens a Monitor for each fit, or for each evaluation outside a fit."""
+    """Opens a Monitor for each fit, or for each evaluation outside a fit.
+
+    Pickles of callbacks that have no version call this class by its path, with both arguments.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None, options: dict[str, Any]) -> None:
         _options.check_names(options, Monitor)
-        self.log_dir, self.options = log_dir, options
+        self.log_dir = None if log_dir is None else os.fspath(log_dir)
+        self.options, self.position = options, Position()
         self._reset()
 
     def _reset(self) -> None:
         self.monitor: Monitor | None = None
         self._closing = ExitStack()
-        self._losses: list[tuple[torch.Tensor, float]] = []
-        self._samples: int | None = None
+        self._losses: list[torch.Tensor] = []
+        self._samples: float = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the options and no Monitor, so each spawned worker opens its own."""
-        return Session, (self.log_dir, self.options)
+    def open_fit(self, directory: str, model: Any, optimizer: Any, done: int, scaler: Any) -> None:
+        """Opens a Monitor below `log_dir`, or else below the trainer's `directory`.
 
-    def open(
-        self,
-        directory: Any,
-        model: Any,
-        optimizer: Any = None,
-        done: int | None = None,
-        scaler: Any = None,
-    ) -> None:
-        """Opens a Monitor in `log_dir`, or else in the trainer's `directory`.
-
-        For a fit, `done` counts the steps so far. Later ones are purged, so that the curve of a
-        resumed run does not double back.
+        `optimizer` is a function that returns the trainer's current ones.
+        `done` counts the steps so far. Later ones are purged, so that the curve of a resumed run
+        does not double back. A fit from step 0 does not purge another fit of this process.
         """
         self.close()
-        options: dict[str, Any]
-        if done is None:
-            options = {**self.options, "purge_step": None}
-        else:
-            known = scaler if hasattr(scaler, "get_backoff_factor") else None
-            options = {"purge_step": done + 1, "scaler": known, **self.options}
-        monitor = Monitor(self.log_dir or directory, model, optimizer, **options)
+        root, position = self._root(directory), self.position
+        experiment = self._experiment(root)
+        if experiment is not None and not done:
+            position.fit = experiment.new_fit()
+            if "purge_step" not in self.options:
+                experiment.warn_of_purge(position.fit)
+        elif experiment is not None and position.fit is None:
+            position.fit = experiment.last_fit()
+        fit = position.fit = position.fit or ""
+        known = scaler if hasattr(scaler, "get_backoff_factor") else None
+        options = {"purge_step": done + 1, "scaler": known, **self.options}
+        monitor = Monitor(below(root, fit), model, optimizer, **options)
+        if experiment is not None:
+            self._closing.enter_context(experiment.running(fit))
         self.monitor = self._closing.enter_context(monitor)
+
+    def open_evaluation(
+        self,
+        directory: str,
+        model: Any,
+        step: int,
+        kind: str = "validation",
+        tags: Collection[str] | None = None,
+    ) -> None:
+        """Opens a Monitor for an evaluation outside a fit, which logs `tags` at `step`.
+
+        It goes to the run `kind` of the last fit, or to a new run if it would hide points there.
+        """
+        self.close()
+        root, fit, run = self._root(directory), self.position.fit, kind
+        if (experiment := self._experiment(root)) is not None:
+            fit = experiment.last_fit() if fit is None else fit
+            run = experiment.run_for_evaluation(fit, kind, step, tags)
+        # Both concern the training steps, of which there are none.
+        options = {**self.options, "purge_step": None, "flight_recorder": None}
+        monitor = _Evaluator(run, below(root, fit or ""), model, **options)
+        self.monitor = self._closing.enter_context(monitor)
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """What a resumed fit needs to find its curve. For most fits that is nothing."""
+        fit, steps = self.position.fit or "", self.position.steps
+        return {"version": _CHECKPOINT_VERSION, "fit": fit, "steps": steps} if fit or steps else {}
+
+    def restore(self, stored: Mapping[str, Any] | None) -> None:
+        """Goes back to the fit of a checkpoint, given what `for_checkpoint` returned for it."""
+        stored = stored or {}
+        self.position.fit, self.position.steps = stored.get("fit", ""), stored.get("steps", 0)
 
     @property
     def misses_compiled_activations(self) -> bool:
@@ -78,9 +139,10 @@ class Session:
     def add_micro_batch(self, loss: Any, factor: float, samples: int | None) -> None:
         """Counts a micro-batch. The step's loss gains `loss * factor`, if there is a loss."""
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self._losses.append((loss.detach().reshape(()), factor))
-        if samples is not None:
-            self._samples = (self._samples or 0) + samples
+            # The product is a copy. A CUDA graph overwrites its output at the next micro-batch.
+            self._losses.append(loss.detach().reshape(()).float() * factor)
+        # One micro-batch of unknown size makes the total unknown, on all ranks.
+        self._samples += math.nan if samples is None else samples
 
     def end_step(
         self,
@@ -95,38 +157,22 @@ class Session:
         `replicas` is the number of ranks that train on different data. Due steps cover them all.
         """
         assert self.monitor is not None
-        losses, samples, self._losses, self._samples = self._losses, self._samples, [], None
-        total: Any = sum(loss.float() * factor for loss, factor in losses)
-        weight, samples = weight if losses else 0, (samples or 0) * replicas
+        losses, samples, self._losses, self._samples = self._losses, self._samples, [], 0
+        total: Any = sum(losses)
+        weight, samples = weight if losses else 0, samples * replicas
         if replicas > 1 and dist.is_initialized() and self.monitor.is_due(step):
             sums = torch.tensor([float(total), weight, samples], dtype=torch.float64, device=device)
             dist.all_reduce(sums)
-            total, weight, mean_samples = (sums / dist.get_world_size()).tolist()
-            samples = round(mean_samples)
+            total, weight, samples = (sums / dist.get_world_size()).tolist()
         loss = {"loss": total / weight} if weight else {}
-        self.monitor.on_batch_end(step, {**metrics, **loss}, batch_size=samples or None)
+        batch_size = round(samples) if samples > 0 else None
+        self.monitor.on_batch_end(step, {**metrics, **loss}, batch_size=batch_size)
 
+    def _root(self, directory: str) -> str:
+        return below(self.log_dir or os.fspath(directory), self.position.trial)
 
-class Base:
-    """The part of each `MonitorCallback` that its user sees."""
-
-    def __init__(
-        self, log_dir: str | os.PathLike[str] | None = None, **monitor_options: Any
-    ) -> None:
-        """Takes the options of `Monitor`. `log_dir` defaults to the trainer's directory."""
-        super().__init__()
-        self._session = Session(log_dir, monitor_options)
-
-    @property
-    def monitor(self) -> Monitor:
-        """The `Monitor`, while the trainer is fitting or evaluating."""
-        if self._session.monitor is None:
-            raise RuntimeError("the callback has a Monitor only while its trainer runs")
-        return self._session.monitor
-
-
-def dated_directory(root: str | os.PathLike[str], resumes: bool) -> str:
-    """A new `runs/<date>_<host>` below `root`; when resuming, the one that was written last."""
-    files = Path(root).glob("runs/*/train/*tfevents*") if resumes else ()
-    latest = max(files, key=os.path.getmtime, default=None)
-    return os.path.join(root, default_log_dir("")) if latest is None else str(latest.parents[1])
+    def _experiment(self, root: str) -> Experiment | None:
+        """None on a rank that writes nothing, and so need not look at the directory."""
+        if self.options.get("all_ranks"):
+            return Experiment(root, f"rank{rank()}")
+        return Experiment(root, "") if rank() == 0 else None

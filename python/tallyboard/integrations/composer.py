@@ -8,7 +8,7 @@ from composer.algorithms import GradientClipping
 from composer.core import Precision
 from composer.loggers import TensorboardLogger
 
-from tallyboard.integrations._session import Base
+from tallyboard.integrations._callback import Base
 
 __all__ = ["MonitorCallback"]
 
@@ -19,12 +19,18 @@ class MonitorCallback(Base, Callback):
     Steps are `state.timestamp.batch`. The directory is that of Composer's `TensorboardLogger`.
     """
 
+    _transient = ("_is_fitting", "_clips", "_samples_before")
     _is_fitting = False
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._session.for_checkpoint()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._session.restore(state)
+
     def fit_start(self, state: Any, logger: Any) -> None:
-        directory = _directory(state, logger)
-        optimizers = list(state.optimizers)
-        self._session.open(directory, state.model, optimizers, _step(state), state.scaler)
+        directory, done, scaler = _directory(state, logger), _step(state), _scaler(state)
+        self._session.open_fit(directory, state.model, lambda: state.optimizers, done, scaler)
         self._is_fitting = True
         self._clips = any(isinstance(a, GradientClipping) for a in state.algorithms)
 
@@ -35,8 +41,7 @@ class MonitorCallback(Base, Callback):
     def after_backward(self, state: Any, logger: Any) -> None:
         # Algorithms run before callbacks, so this is the last event before the clipping.
         if self._clips and getattr(state.model, "require_backward_grad_sync", True):
-            is_scaled = state.precision == Precision.AMP_FP16
-            self.monitor.before_clipping(state.scaler if is_scaled else None)
+            self.monitor.before_clipping(_scaler(state))
 
     def batch_end(self, state: Any, logger: Any) -> None:
         # Composer has already averaged these over the micro-batches and the ranks.
@@ -55,9 +60,9 @@ class MonitorCallback(Base, Callback):
     def fit_end(self, state: Any, logger: Any) -> None:
         self.close(state, logger)
 
-    def eval_start(self, state: Any, logger: Any) -> None:
+    def eval_standalone_start(self, state: Any, logger: Any) -> None:
         if not self._is_fitting:
-            self._session.open(_directory(state, logger), state.model)
+            self._session.open_evaluation(_directory(state, logger), state.model, _step(state))
 
     def eval_batch_start(self, state: Any, logger: Any) -> None:
         self.monitor.on_batch_start(_step(state), train=False)
@@ -71,6 +76,8 @@ class MonitorCallback(Base, Callback):
         names = state.eval_metrics.get(label, ())
         metrics = {prefix + name: state.eval_metric_values[name] for name in names}
         self.monitor.on_validation_end(_step(state), metrics)
+
+    def eval_standalone_end(self, state: Any, logger: Any) -> None:
         if not self._is_fitting:
             self._session.close()
 
@@ -81,6 +88,11 @@ class MonitorCallback(Base, Callback):
 
 def _step(state: Any) -> int:
     return int(state.timestamp.batch)
+
+
+def _scaler(state: Any) -> Any:
+    """Composer makes a scaler for every precision, and uses it only for this one."""
+    return state.scaler if state.precision == Precision.AMP_FP16 else None
 
 
 def _directory(state: Any, logger: Any) -> str:

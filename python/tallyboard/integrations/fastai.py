@@ -1,6 +1,7 @@
 """A Monitor for fastai's `Learner`."""
 
 import math
+import weakref
 from typing import Any
 
 from fastai.callback.core import Callback
@@ -8,7 +9,10 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import Recorder
 from fastai.torch_core import find_bs, num_distrib
 
-from tallyboard.integrations._session import Base, dated_directory
+from tallyboard.integrations._batch_size import size_at, size_of
+from tallyboard.integrations._callback import Base
+from tallyboard.integrations._directories import dated_directory
+from tallyboard.integrations._session import Position
 from tallyboard.training._probes.hooks import Patch
 
 __all__ = ["MonitorCallback"]
@@ -24,8 +28,8 @@ class MonitorCallback(Base, Callback):
     order = Recorder.order + 1
     # The Learner gets an attribute of this name, and fastai's own callbacks use `monitor`.
     name = "tallyboard"
-    _default_dir: str | None = None
-    _steps = _epochs = 0
+    _transient = ("_is_fitting", "_trained_model", "_first_epoch", "_weight", "_has_stepped")
+    _trained_model: "weakref.ref[Any] | None" = None
     _is_fitting = False
 
     def before_fit(self) -> None:
@@ -37,20 +41,25 @@ class MonitorCallback(Base, Callback):
         learn = self.learn
         if self._is_fitting or self._is_bystander():
             return
+        if self._trained_model is not None and self._trained_model() is not learn.model:
+            self._session.position = Position()  # The callback has moved on to another model.
+        self._trained_model, position = weakref.ref(learn.model), self._session.position
         if learn.epoch:  # `start_epoch`. fastai's checkpoints hold no step, so it is worked out.
             sizes = [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)]
             batches_a_step = math.ceil(max(sizes, default=1) / learn.dl.bs)
-            self._steps, self._epochs = learn.epoch * len(learn.dl) // batches_a_step, 0
-        self._first_epoch, self._weight, self._has_stepped = self._epochs, 0, False
+            position.steps, position.epochs = learn.epoch * len(learn.dl) // batches_a_step, 0
+        self._first_epoch, self._weight, self._has_stepped = position.epochs, 0, False
         scaler = getattr(learn, "scaler", None)
-        self._session.open(self._directory(), learn.model, learn.opt, self._steps, scaler)
+        self._session.open_fit(
+            self._directory(), learn.model, lambda: learn.opt, self._steps, scaler
+        )
         self._is_fitting = True
         for clipper in (cb for cb in learn.cbs if isinstance(cb, GradientClip)):
             self._session.on_close(Patch(clipper, "before_step", self._clip).remove)
 
     def before_validate(self) -> None:
         if not (self._is_fitting or self._is_bystander()):
-            self._session.open(self._directory(), self.learn.model)
+            self._session.open_evaluation(self._directory(), self.learn.model, self._steps)
 
     def before_batch(self) -> None:
         if not self._is_bystander():
@@ -67,12 +76,12 @@ class MonitorCallback(Base, Callback):
         if not learn.training:
             self.monitor.on_batch_end(self._steps, {}, train=False)
             return
-        samples = find_bs(learn.yb)
-        self._session.add_micro_batch(learn.loss, samples, samples)
-        self._weight += samples
+        samples = _samples(learn)
+        self._session.add_micro_batch(learn.loss, samples or 1, samples)
+        self._weight += samples or 1
         if self._has_stepped:
             weight, self._weight, self._has_stepped = self._weight, 0, False
-            self._steps += 1
+            self._session.position.steps += 1
             self._session.end_step(self._steps, {}, weight, num_distrib() or 1, learn.loss.device)
 
     def after_validate(self) -> None:
@@ -83,21 +92,37 @@ class MonitorCallback(Base, Callback):
 
     def after_epoch(self) -> None:
         if self._is_fitting:
-            self._epochs = self._first_epoch + self.learn.epoch + 1
-            self.monitor.on_epoch_end(self._epochs - 1)
+            epoch = self._first_epoch + self.learn.epoch
+            self._session.position.epochs = epoch + 1
+            self.monitor.on_epoch_end(epoch)
 
     def after_fit(self) -> None:
         self.before_fit()
+
+    @property
+    def _steps(self) -> int:
+        return self._session.position.steps
 
     def _is_bystander(self) -> bool:
         """`lr_find` and `get_preds` run the same loop, but neither trains nor evaluates."""
         return hasattr(self.learn, "lr_finder") or hasattr(self.learn, "gather_preds")
 
     def _directory(self) -> str:
-        if self._default_dir is None:
-            self._default_dir = dated_directory(self.learn.path, resumes=self._steps > 0)
-        return self._default_dir
+        position = self._session.position
+        if position.default_dir is None:
+            position.default_dir = dated_directory(self.learn.path, resumes=self._steps > 0)
+        return position.default_dir
 
     def _clip(self, call: Any) -> None:
         self.monitor.before_clipping()
         call()
+
+
+def _samples(learn: Any) -> int | None:
+    loader = learn.dl
+    told = getattr(loader, "bs", None)
+    if told and getattr(loader, "n", None):
+        told = size_at(learn.iter, told, loader.n)
+    # fastai's own count also covers targets that are not tensors.
+    counted: int = find_bs(learn.yb)
+    return counted if counted == told else size_of(learn.yb, told)
