@@ -55,6 +55,11 @@ class Optimizers:
         """What was due while an optimizer did not step."""
         return NOTHING.union(*(probe.overdue for probe in self.probes))
 
+    @property
+    def have_updates(self) -> bool:
+        """Whether a step has been seen that no report has taken yet."""
+        return any(probe.has_update for probe in self.probes)
+
     def with_first_groups(self) -> Iterator[tuple[UpdateProbe, int]]:
         """Each probe, with the number of its first parameter group among those of all."""
         first = 0

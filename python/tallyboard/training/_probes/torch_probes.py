@@ -68,6 +68,8 @@ class TorchProbes(Probes):
     def arm(self, clock: Clock) -> None:
         """Prepares for the coming batch: adds the hooks for what will be due, and no others."""
         expected = clock.expected()
+        if self._optimizers.may_change:
+            self._optimizers.follow()
         if self._forward is not None:
             self._forward.arm(expected)
         self._of_parameters.arm(expected, clock.known_step)
@@ -90,7 +92,8 @@ class TorchProbes(Probes):
         rates = self._optimizers.take_rates()
         if self._recorder is not None:
             unobserved(self._record, self._recorder, step, rates)
-        if self._optimizers.may_change:
+        # The report still needs the probe of an optimizer that was replaced after its step.
+        if self._optimizers.may_change and not self._optimizers.have_updates:
             self._optimizers.follow()
         return rates
 

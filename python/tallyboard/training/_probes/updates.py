@@ -89,6 +89,11 @@ class UpdateProbe(StepHooks):
         return not torch.equal(before.view(torch.uint8), self._sample.view(torch.uint8))
 
     @property
+    def has_update(self) -> bool:
+        """Whether `take` has a step to give."""
+        return self._finished is not None
+
+    @property
     def has_sample(self) -> bool:
         """Whether `stepped_unseen` has weights to compare with."""
         return self._sample is not None
