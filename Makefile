@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
 .PHONY: build demo test test-slow test-frameworks test-browser test-installs test-platforms
-.PHONY: test-versions test-older-torch bench-gpu fuzz
+.PHONY: test-versions test-older-torch test-deepspeed bench-gpu fuzz
 .PHONY: test-benches test-rclone test-oldest-rust lint lint-workflows format bench sweep faults soak wheel lock
 
 build: .venv/has-build
@@ -38,6 +38,11 @@ test-older-torch: build target/older-torch/has-trainers
 	PYTHONPATH=python target/older-torch/bin/python -m pytest -m older_torch \
 		tests/frameworks/test_composer_callback.py tests/frameworks/test_fastai_callback.py \
 		tests/project/test_public_api.py tests/releases/test_stored_callbacks.py
+
+# DeepSpeed stays out of .venv, since other packages would import it there. No op is compiled.
+test-deepspeed: build .venv/has-test .venv/has-frameworks target/deepspeed/has-deepspeed
+	DS_ACCELERATOR=cpu PYTHONPATH="$(CURDIR)/target/deepspeed" \
+		$(BIN)/pytest -m deepspeed tests/frameworks/test_deepspeed.py
 
 # Each benchmark once, at a tiny size, so that none can rot.
 test-benches: export BENCH_TINY := 1
@@ -137,6 +142,11 @@ target/older-torch/has-trainers: | $(BIN)/uv
 		python=3.11 pytorch-cpu=2.7.0 torchvision=0.22.0
 	$(BIN)/uv pip install --quiet --python $(@D) composer==0.32.1 fastai==2.8.12 torch==2.7.0 \
 		ml-dtypes psutil pytest pytest-timeout tensorboard
+	touch $@
+
+target/deepspeed/has-deepspeed: | $(BIN)/uv
+	DS_BUILD_OPS=0 $(INSTALL) --target $(@D) --no-deps \
+		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
 	touch $@
 
 target/actionlint:

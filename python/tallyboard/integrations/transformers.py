@@ -73,6 +73,8 @@ class MonitorCallback(Base, transformers.TrainerCallback):
 
         session.on_close(Patch(trainer, "training_step", train).remove)
         session.on_close(Patch(trainer, "prediction_step", evaluate).remove)
+        if trainer.is_deepspeed_enabled:
+            return  # DeepSpeed has clipped and stepped by the time that the trainer would clip.
         session.on_close(Patch(trainer.accelerator, "clip_grad_norm_", clip).remove)
         if hasattr(trainer, "_mixed_mesh_grad_norm"):  # It clips without the accelerator.
             session.on_close(Patch(trainer, "_mixed_mesh_grad_norm", clip).remove)

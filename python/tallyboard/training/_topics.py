@@ -13,6 +13,7 @@ DISTRIBUTIONS = frozenset({"weights", "gradients", "activations", "overview"})
 IMAGES = frozenset({"images"})
 # These need a copy of the weights. The second measures update ratios for the overview alone.
 RATIOS = frozenset({"update_ratios", "overview_ratios"})
+OF_WEIGHTS = frozenset({"weights", "weight_statistics"})
 # These are measured during the optimizer's step.
 OF_UPDATES = RATIOS | {"learning_rates", "gradients", "gradient_norms"}
 # One rank of a sharded model can log these without the others.

@@ -18,6 +18,10 @@ ADVICE = {
     "Monitor the module that you call, or pass batch_size= to on_batch_end",
     "samples": "it is not logged, since the model's first input seems to be a list of samples. "
     "Pass batch_size= to on_batch_end",
+    "deepspeed": "no gradients, update ratios, weights or learning rates are logged, since "
+    "DeepSpeed keeps them. Give the Monitor the engine that deepspeed.initialize returns",
+    "deepspeed recorder": "under DeepSpeed it records the layers' outputs, but no gradients, "
+    "which would have to be gathered at every step",
     "gradients": "the weights change, but optimizer.step() is not seen to run, so no gradients, "
     "update ratios or learning rates are logged. If the optimizer has been replaced, give the "
     "Monitor a function that returns the current one. With CUDA graphs, run due steps without the "

@@ -6,7 +6,7 @@ from itertools import chain
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from tallyboard.training._probes import hooks
+from tallyboard.training._probes import deepspeed_tensors, hooks
 from tallyboard.training._probes.selection import Selection
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
@@ -147,5 +147,6 @@ def _walk(
         for name, child in reversed(list(module._modules.items())):
             if child is not None and (parametrizations or name != "parametrizations"):
                 wrapped = replicates or name in _WRAPPER_NAMES
+                wrapped = wrapped or (name == "module" and deepspeed_tensors.is_engine(module))
                 waiting.append((path if wrapped else prefix + name, child))
     return found

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from tallyboard._errors import OnceWarner
 from tallyboard.training._loop.rates import LaterRates
+from tallyboard.training._probes import deepspeed_tensors
+from tallyboard.training._probes.deepspeed_updates import DeepSpeedProbe
 from tallyboard.training._probes.parameters import Parameters
 from tallyboard.training._probes.recorder import Recorder
 from tallyboard.training._probes.updates import UpdateProbe
@@ -15,10 +18,15 @@ class Optimizers:
     """A probe for each optimizer. `given` is one, a list, or a function that returns either."""
 
     def __init__(
-        self, given: Any, parameters: Parameters, recorder: Recorder | None, notes_rates: bool
+        self,
+        given: Any,
+        parameters: Parameters,
+        recorder: Recorder | None,
+        notes_rates: bool,
+        warner: OnceWarner,
     ) -> None:
         self._given, self._parameters, self._recorder = given, parameters, recorder
-        self._notes_rates = notes_rates
+        self._notes_rates, self._warner = notes_rates, warner
         self._is_function = callable(given) and not hasattr(given, "param_groups")
         self.may_change = self._is_function or isinstance(given, list)
         self._armed: tuple[Topics, int | None] = NOTHING, None
@@ -60,6 +68,11 @@ class Optimizers:
         """Whether a step has been seen that no report has taken yet."""
         return any(probe.has_update for probe in self.probes)
 
+    @property
+    def are_deepspeeds(self) -> bool:
+        """Whether the probes are those of DeepSpeed's wrapper."""
+        return any(isinstance(probe, DeepSpeedProbe) for probe in self.probes)
+
     def with_first_groups(self) -> Iterator[tuple[UpdateProbe, int]]:
         """Each probe, with the number of its first parameter group among those of all."""
         first = 0
@@ -80,7 +93,7 @@ class Optimizers:
         """Removes the hooks."""
         for probe in self.probes:
             probe.close()
-        self.may_change = False
+        self.probes, self.may_change = [], False
 
     def _current(self) -> list[Any]:
         given = self._given() if self._is_function else self._given
@@ -88,7 +101,12 @@ class Optimizers:
         return [each for each in several if each is not None]
 
     def _new_probe(self, optimizer: Any) -> UpdateProbe:
-        probe = UpdateProbe(optimizer, self._parameters, self._recorder)
+        probe: UpdateProbe
+        if deepspeed_tensors.is_optimizer(optimizer):
+            has_recorder = self._recorder is not None
+            probe = DeepSpeedProbe(optimizer, self._parameters, has_recorder, self._warner)
+        else:
+            probe = UpdateProbe(optimizer, self._parameters, self._recorder)
         if self._notes_rates:
             probe.note_rates()
         return probe
@@ -96,6 +114,8 @@ class Optimizers:
 
 def _unwrapped(optimizer: Any) -> Any:
     """The optimizer without a trainer's wrapper. Raises if it is none."""
+    if deepspeed_tensors.is_optimizer(optimizer):  # The one inside it sees only flat partitions.
+        return optimizer
     inner = getattr(optimizer, "optimizer", optimizer)
     if not (hasattr(inner, "param_groups") and hasattr(inner, "step")):
         kind = type(optimizer).__name__

@@ -1,19 +1,19 @@
 """The probes of gradients, updates and weights, and the rows that they fill."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.rows import GRADIENTS, WEIGHTS, Key, Row, norm
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
+from tallyboard.training._probes.advice import ADVICE
 from tallyboard.training._probes.measuring import STATISTICS, Measurement, Outcomes, usable
 from tallyboard.training._probes.optimizers import Optimizers
 from tallyboard.training._probes.parameters import Parameters
 from tallyboard.training._probes.updates import Update, later_number
-from tallyboard.training._topics import NOTHING, OF_UPDATES, RATIOS, Topics
-
-_OF_WEIGHTS = frozenset({"weights", "weight_statistics"})
+from tallyboard.training._topics import NOTHING, OF_UPDATES, OF_WEIGHTS, RATIOS, Topics
 
 
 class ParameterProbes:
@@ -46,6 +46,8 @@ class ParameterProbes:
     def submit(self, due: Topics, step: int) -> None:
         """Takes the optimizers' steps, and starts on the weights."""
         self._updates, self.missed_update = [], False
+        if self._misses_deepspeed(due):
+            return
         for probe, first_group in self._optimizers.with_first_groups():
             if update := probe.take(due):
                 rates = update.learning_rates.items()
@@ -59,7 +61,7 @@ class ParameterProbes:
         if due or self._updates:
             parameters = self._parameters
             weights = parameters.selected(parameters.current())
-            if not (due & _OF_WEIGHTS or any(update.changes for update in self._updates)):
+            if not (due & OF_WEIGHTS or any(update.changes for update in self._updates)):
                 weights = {}  # Sharded ranks still compare their steps.
             request = parameters.with_histogram if "weights" in due else STATISTICS
             self._weights = parameters.measure(WEIGHTS, weights, request, step)
@@ -80,17 +82,34 @@ class ParameterProbes:
         # The gradients of only some optimizers would be no total.
         if len(parts) == max(len(self._optimizers.probes), 1) and None not in parts:
             targets[0].total_gradient_norm = _total_norm(x for part in parts for x in part or ())
-            if unclipped is not None and (scale := unclipped[1]()):
+            if updates[0].norm_before_clipping is not None:
+                targets[0].total_gradient_norm_before_clipping = updates[0].norm_before_clipping
+            elif unclipped is not None and (scale := unclipped[1]()):
                 total = _total_norm(unclipped[0].take().values())
                 targets[0].total_gradient_norm_before_clipping = total and total / scale
-        weights = self._described(usable(measured.take(), self._warner), due & _OF_WEIGHTS)
+        weights = self._described(usable(measured.take(), self._warner), due & OF_WEIGHTS)
         snapshots[step].add_rows(weights)
         for update, target in zip(updates, targets, strict=True):
             if "learning_rates" in update.topics:
                 target.learning_rates |= {n: rate() for n, rate in update.learning_rates.items()}
+            if update.weights is not None:
+                rows = usable(update.weights.take(), self._warner)
+                target.add_rows(weights := self._described(rows, update.topics & OF_WEIGHTS))
             if update.changes is not None:
                 ratios = _ratios(update.changes(), weights)
                 target.add_rows(self._described(ratios, update.topics & RATIOS))
+
+    def _misses_deepspeed(self, due: Topics) -> bool:
+        """Whether ZeRO trains the model behind the optimizer that was given. That has a warning."""
+        parameters, optimizers = self._parameters, self._optimizers
+        if due and "deepspeed" in sys.modules and not parameters.are_under_zero:
+            parameters.current()
+        if not parameters.are_under_zero or optimizers.are_deepspeeds:
+            return False
+        optimizers.close()
+        if parameters.writes and due & (OF_UPDATES | OF_WEIGHTS):
+            self._warner.warn("gradients", "deepspeed", ADVICE["deepspeed"])
+        return True
 
     def _add_gradients(self, update: Update, snapshot: Snapshot) -> list[Row | Exception] | None:
         """Returns all of the update's gradients, if they count towards a total norm."""

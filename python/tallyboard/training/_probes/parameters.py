@@ -1,5 +1,6 @@
 """A model's parameters, and the measuring of tensors that are placed like them."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from tallyboard._input import tensors
 from tallyboard._snapshot.rows import GRADIENTS, Key
-from tallyboard.training._probes import model
+from tallyboard.training._probes import deepspeed_tensors, model
 from tallyboard.training._probes.base import ProbeOptions
 from tallyboard.training._probes.measuring import (
     STATISTICS,
@@ -32,8 +33,9 @@ class Parameters:
     def __init__(self, root: nn.Module | None, options: ProbeOptions) -> None:
         self._root, self._options = root, options
         self.with_histogram = Request(options.rule, options.for_overview)
-        # These three are as `current` last found them.
-        self.are_sharded = False
+        self.writes = options.writes
+        # These four are as `current` last found them.
+        self.are_sharded = self.are_under_zero = False
         self.devices: list[torch.device] | None = None
         self.matrices: set[str] = set()
 
@@ -51,6 +53,8 @@ class Parameters:
         self.are_sharded = any(map(tensors.is_dtensor, unusual))
         self.devices = list(dict.fromkeys([p.device for p in found.values() if not p.is_cpu]))
         self.matrices = {name for name, parameter in found.items() if parameter.ndim > 1}
+        if "deepspeed" in sys.modules:
+            found = self._without_partitioned(found)
         return found if self._options.writes or self.are_sharded else {}
 
     def selected(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -84,3 +88,10 @@ class Parameters:
             rest = {name: p.grad for name, p in parameters.items() if name not in chosen}
             others = self.measure(GRADIENTS, rest, STATISTICS, step)
         return Gradients(selected, others)
+
+    def _without_partitioned(self, found: dict[str, Any]) -> dict[str, Tensor]:
+        """The parameters of ZeRO's stage 3 are read by the probe of its optimizer."""
+        self.are_under_zero = any(map(deepspeed_tensors.has_partitioned_gradient, found.values()))
+        partitioned = {name: p for name, p in found.items() if deepspeed_tensors.is_partitioned(p)}
+        self.matrices |= {name for name, p in partitioned.items() if len(p.ds_shape) > 1}
+        return {name: p for name, p in found.items() if name not in partitioned}

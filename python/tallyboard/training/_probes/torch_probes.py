@@ -1,6 +1,8 @@
 """The probes of a torch model and its optimizers, together."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,7 +12,7 @@ from tallyboard._snapshot.rows import GRADIENTS, Key, Row
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._loop.clock import Clock, Due
 from tallyboard.training._loop.rates import LaterRates
-from tallyboard.training._probes import hooks, model, sizes
+from tallyboard.training._probes import deepspeed_tensors, hooks, model, sizes
 from tallyboard.training._probes.advice import ADVICE
 from tallyboard.training._probes.base import ProbeOptions, Probes
 from tallyboard.training._probes.forward import ForwardProbes
@@ -36,8 +38,13 @@ class TorchProbes(Probes):
         self._root, self._options, self._warner = root, options, warner
         self._recorder = Recorder(options.recorded_steps) if options.recorded_steps else None
         self._parameters = Parameters(root, options)
+        self._clipping: list[hooks.Handle] = []
         self._optimizers = Optimizers(
-            optimizer, self._parameters, self._recorder, options.notes_rates
+            deepspeed_tensors.optimizer_of(root) or optimizer,
+            self._parameters,
+            self._recorder,
+            options.notes_rates,
+            warner,
         )
         self._of_parameters = ParameterProbes(self._parameters, self._optimizers, warner)
         self._layers: LayerHooks | None = None
@@ -60,6 +67,9 @@ class TorchProbes(Probes):
         """Adds the hooks that stay until `close`."""
         self._is_attached = True
         self._optimizers.follow()
+        if deepspeed_tensors.is_engine(self._root):  # It clips for an optimizer with no wrapper.
+            around = partial(_show_and_clip, weakref.ref(self))
+            self._clipping.append(hooks.Patch(self._root, "clip_fp32_gradients", around))
         if self._layers is not None:
             self._layers.attach()
             if self._recorder is not None:
@@ -118,7 +128,8 @@ class TorchProbes(Probes):
 
     def before_clipping(self, scaler: Any) -> None:
         """Measures the gradients for the recorder, and if their norms are about to be due."""
-        if hooks.is_recording():
+        # DeepSpeed's wrapper clips within its step, and its probe measures the gradients there.
+        if hooks.is_recording() or self._optimizers.are_deepspeeds:
             return
         scale = None if scaler is None else scale_of(scaler)
         for probe in self._optimizers.probes if self._recorder is not None else ():
@@ -185,6 +196,7 @@ class TorchProbes(Probes):
             if any(probe.has_sample and probe.stepped_unseen() for probe in probes):
                 self._warner.warn("gradients", "unseen", ADVICE["gradients"])
         finally:
+            hooks.remove_all(self._clipping)
             for each in (self._optimizers, self._forward, self._layers):
                 if each is not None:
                     each.close()
@@ -213,6 +225,12 @@ class TorchProbes(Probes):
 
     def _has_gradients(self) -> bool:
         return any(p.grad is not None for p in self._parameters.current().values())
+
+
+def _show_and_clip(probes: "weakref.ref[TorchProbes]", clip: Callable[[], None]) -> None:
+    if (alive := probes()) is not None:
+        unobserved(alive.before_clipping, None)
+    clip()
 
 
 def _layer_hooks(root: nn.Module, options: ProbeOptions, warner: OnceWarner) -> LayerHooks:

@@ -13,6 +13,7 @@ from tallyboard._histogram.readings import Reading
 from tallyboard._input import tensors
 from tallyboard.training._probes import sizes
 from tallyboard.training._probes.changes import LaterNorms, WeightsBefore
+from tallyboard.training._probes.measuring import Measurement
 from tallyboard.training._probes.parameters import Gradients, Parameters
 from tallyboard.training._probes.recorder import Recorder
 from tallyboard.training._probes.step_hooks import StepHooks
@@ -28,6 +29,9 @@ class Update:
     learning_rates: dict[int, Callable[[], float]] = field(default_factory=dict)
     gradients: Gradients | None = None
     changes: LaterNorms | None = None
+    # These are for an optimizer that clips within its step, or that alone has the weights.
+    norm_before_clipping: float | None = None
+    weights: Measurement | None = None
 
 
 def later_number(number: Any) -> Callable[[], float]:
@@ -40,6 +44,8 @@ def later_number(number: Any) -> Callable[[], float]:
 
 class UpdateProbe(StepHooks):
     """Looks at an optimizer's steps while it is armed, and at all of them for the recorder."""
+
+    followed_topics = OF_UPDATES
 
     def __init__(self, optimizer: Any, parameters: Parameters, recorder: Recorder | None) -> None:
         super().__init__(optimizer)
@@ -61,14 +67,14 @@ class UpdateProbe(StepHooks):
 
     def arm(self, expected: Topics, step: int | None) -> None:
         """Adds or removes the hooks, for what is expected to be due and what is overdue."""
-        self._topics, self._step = (expected & OF_UPDATES) | self.overdue, step
+        self._topics, self._step = (expected & self.followed_topics) | self.overdue, step
         self._before = None
         self.set_hooks(bool(self._topics) or self._recorder is not None)
 
     def take(self, due: Topics) -> Update | None:
         """The last step since the previous call, if it showed anything that is due or overdue."""
         update, self._finished = self._finished, None
-        wanted = (due & OF_UPDATES) | self.overdue
+        wanted = (due & self.followed_topics) | self.overdue
         if update is not None:
             update.topics &= wanted
             self._sample = None
@@ -136,16 +142,19 @@ class UpdateProbe(StepHooks):
         update, before, self._under_way, self._before = self._under_way, self._before, None, None
         if update is None:
             return
-        if "learning_rates" in update.topics:
-            for index, group in enumerate(self.optimizer.param_groups):
-                if (rate := group.get("lr")) is not None:
-                    update.learning_rates[index] = later_number(rate)
+        self._read_rates(update)
         if before is not None:
             update.changes = before.changes(self._parameters, update.step)
         elif update.topics & RATIOS:
             update.topics -= RATIOS
             self._moves_before_closure = True
         self._finished = update
+
+    def _read_rates(self, update: Update) -> None:
+        if "learning_rates" in update.topics:
+            for index, group in enumerate(self.optimizer.param_groups):
+                if (rate := group.get("lr")) is not None:
+                    update.learning_rates[index] = later_number(rate)
 
     def _recorded_norms(self, scale: Any) -> sizes.Sizes:
         parameters = self._parameters
