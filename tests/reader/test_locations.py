@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 from tallyboard import SummaryWriter, TallyboardWarning, reader
+from tallyboard._log.spooling import series
 from tallyboard._reading import files, names
 
 from support.records import NAME, framed, rows, scalar, write_run
@@ -104,6 +105,19 @@ def test_urls(monkeypatch):
             assert rows(reader.scalars(f"{url}/one"), "step") == [5]
             with pytest.raises(FileNotFoundError):
                 reader.scalars(f"{url}/missing")
+
+
+def test_the_pieces_that_a_writer_leaves_in_a_store_are_no_restarts(monkeypatch):
+    monkeypatch.setattr(series, "LARGEST_OBJECT", 300)
+    clear_memory_store()
+    with SummaryWriter("memory://logs") as writer:
+        for number in range(50):
+            writer.add_scalar("no step", number)
+        for step in [*range(30), 10]:
+            writer.add_scalar("rolled back", step, step)
+    assert len(fsspec.filesystem("memory").ls("logs")) > 5
+    with pytest.warns(TallyboardWarning, match="left out 20 points"):
+        assert rows(reader.scalars("memory://logs"), "value") == [*range(50), *range(11)]
 
 
 def test_a_log_that_is_being_written_gives_a_prefix(tmp_path):

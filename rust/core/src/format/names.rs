@@ -12,6 +12,7 @@ const PREFIX: &str = "events.out.tfevents.";
 const SECONDS_DIGITS: usize = 10;
 const COUNTER_DIGITS: usize = 6;
 const TOKEN_DIGITS: usize = 8;
+const FRACTION_DIGITS: usize = 6;
 
 /// The part of a name before the counter. `origin` tells this writer from all others.
 pub fn stem(seconds: u64, origin: &str) -> String {
@@ -38,14 +39,21 @@ pub fn stem_for_copies<'a>(name: &'a str, after: &str, token: &str) -> Option<(S
     Some((stem(seconds, &format!("{origin}.{token}")), suffix))
 }
 
-/// For a name with a stem from [`stem_for_copies`], that stem. The files that share it are the
-/// pieces of one log, and each goes on where the one before ends.
+/// For a file that came through a spool, the part of its name before the counter. The files that
+/// share it are the pieces of one log, and each goes on where the one before ends.
 pub fn series_of(name: &str) -> Option<&str> {
-    name.match_indices('.').find_map(|(dot, _)| {
-        let (stem, counter) = (&name[..dot], name[dot + 1..].get(..COUNTER_DIGITS)?);
-        let (_, token) = stem.rsplit_once('.')?;
-        let is_token = token.len() == TOKEN_DIGITS && token.bytes().all(|b| b.is_ascii_hexdigit());
-        (is_token && counter.bytes().all(|b| b.is_ascii_digit())).then_some(stem)
+    let are = |text: &str, radix| !text.is_empty() && text.chars().all(|c| c.is_digit(radix));
+    name.rmatch_indices('.').find_map(|(dot, _)| {
+        let (stem, counter) = (&name[..dot], name[dot + 1..].split('.').next()?);
+        let mut parts = stem.rsplit('.');
+        let (last, number) = (parts.next()?, parts.next()?);
+        // The stem ends in a process id and a token, or for a late spool in a time with a fraction.
+        let is_stem = match number.len() {
+            SECONDS_DIGITS => last.len() == FRACTION_DIGITS && are(last, 10),
+            _ => last.len() == TOKEN_DIGITS && are(last, 16),
+        };
+        let is_counter = counter.len() == COUNTER_DIGITS && are(counter, 10);
+        (is_stem && are(number, 10) && is_counter).then_some(stem)
     })
 }
 
@@ -75,5 +83,19 @@ mod tests {
             assert_eq!(stem_for_copies(&name, &after, "token"), Some(expected));
         }
         assert_eq!(stem_for_copies(&stem(50, "host.1.0"), "", "token"), None);
+    }
+
+    #[test]
+    fn only_the_copies_of_one_log_are_a_series() {
+        let name = numbered(&stem(50, "node.77"), 3, ".0");
+        let (stem, suffix) = stem_for_copies(&name, "", "0a1b2c3d").unwrap();
+        assert_eq!(series_of(&numbered(&stem, 12, suffix)), Some(&*stem));
+        let late = format!("{}.1700000000.250000", numbered(&stem, 12, suffix));
+        assert_eq!(series_of(&numbered(&late, 0, suffix)), Some(&*late));
+        assert_eq!(series_of(&name), None);
+        assert_eq!(
+            series_of("events.out.tfevents.1700000000.deadbeef.123456.0"),
+            None
+        );
     }
 }
