@@ -18,14 +18,14 @@ from tallyboard._reading.table import objects
 _FORMULA = re.compile(r" *[=+\-@']")
 # It turns these into numbers, dates and truth values.
 _NOT_TEXT = re.compile(r"(?=.*\d)[\d .,:/%$()e+-]+|true|false", re.I)
+# What writing a row group may take besides the data. Arrow's allocator maps 32 MiB at a time.
+_PARQUET_BYTES, _PARQUET_BYTES_A_COLUMN = 96 << 20, 4096
 
 
 def _write_csv(sheet: Sheet, out: BinaryIO) -> None:
     as_text, width = functools.cache(_csv_text), len(sheet.types)
 
     def line(cells: Sequence[str], columns: Sequence[int]) -> str:
-        if len(columns) == width:
-            return f"{','.join(cells)}\n"
         gaps = zip(cells, columns, [0, *columns], strict=False)
         text = "".join(["," * (column - before) + cell for cell, column, before in gaps])
         return f"{text}{',' * (width - 1 - columns[-1])}\n"
@@ -37,7 +37,11 @@ def _write_csv(sheet: Sheet, out: BinaryIO) -> None:
 
     out.write(line(list(map(_csv_text, sheet.types)), range(width)).encode())
     for batch in sheet.batches:
-        out.writelines(line(*row).encode() for row in _rows(batch, convert))
+        rows, columns = _rows(batch, convert)
+        if sum(len(column.values) for column in batch.columns.values()) == width * batch.size:
+            out.write("".join([f"{','.join(cells)}\n" for cells in rows]).encode())
+        else:  # A line at a time, because the commas can take far more memory than the values.
+            out.writelines(map(str.encode, map(line, rows, columns)))
 
 
 def _csv_text(text: str) -> str:
@@ -59,16 +63,17 @@ def _write_json_lines(sheet: Sheet, out: BinaryIO) -> None:
         return [key + text for text in map(repr if values.dtype.kind == "i" else quoted, items)]
 
     for batch in sheet.batches:
-        out.write("".join([f"{{{','.join(row)}}}\n" for row, _ in _rows(batch, convert)]).encode())
+        rows, _ = _rows(batch, convert)
+        out.write("".join([f"{{{','.join(row)}}}\n" for row in rows]).encode())
 
 
 def _rows(
     batch: Batch, convert: Callable[[int, Any], list[str]]
-) -> Iterator[tuple[Sequence[str], Sequence[int]]]:
+) -> tuple[Iterator[Sequence[str]], Iterator[Sequence[int]]]:
     """For each row, the text of each cell that has a value, and the numbers of their columns."""
     texts = [convert(number, column.values) for number, column in batch.columns.items()]
     if all(len(cells) == batch.size for cells in texts):
-        return zip(zip(*texts, strict=True), itertools.repeat(list(batch.columns)))
+        return zip(*texts, strict=True), itertools.repeat(list(batch.columns))
     every_row = np.arange(batch.size)
     row_of = np.concatenate(
         [every_row if c.rows is None else c.rows for c in batch.columns.values()]
@@ -76,8 +81,10 @@ def _rows(
     order = np.argsort(row_of, kind="stable")
     cells = objects(list(itertools.chain.from_iterable(texts)))[order].tolist()
     columns = np.repeat(list(batch.columns), list(map(len, texts)))[order].tolist()
-    bounds = itertools.pairwise([0, *np.bincount(row_of).cumsum().tolist()])
-    return ((cells[start:end], columns[start:end]) for start, end in bounds)
+    rows = [
+        slice(*ends) for ends in itertools.pairwise([0, *np.bincount(row_of).cumsum().tolist()])
+    ]
+    return (cells[row] for row in rows), (columns[row] for row in rows)
 
 
 def require_pyarrow() -> None:
@@ -85,7 +92,7 @@ def require_pyarrow() -> None:
     try:
         import pyarrow.parquet  # noqa: F401
     except ImportError as error:
-        raise ImportError("Parquet needs pyarrow: pip install pyarrow") from error
+        raise ImportError(f"Parquet needs pyarrow: pip install pyarrow ({error})") from error
 
 
 def _write_parquet(sheet: Sheet, out: BinaryIO) -> None:
@@ -105,10 +112,17 @@ def _write_parquet(sheet: Sheet, out: BinaryIO) -> None:
         values[column.rows], absent[column.rows] = column.values, False
         return pa.array(values, kind, mask=absent)
 
+    def require_room(size: int) -> None:
+        """Parquet's encoder can abort the process when memory runs out, so numpy asks first."""
+        np.empty(_PARQUET_BYTES + _PARQUET_BYTES_A_COLUMN * len(kinds) + 2 * size, np.uint8)
+
+    require_room(0)
     with pyarrow.parquet.ParquetWriter(out, schema) as writer:
         for size, columns in sheet.batches:
             arrays = [array(kind, size, columns.get(number)) for number, kind in enumerate(kinds)]
-            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+            table = pa.Table.from_arrays(arrays, schema=schema)
+            require_room(table.get_total_buffer_size())
+            writer.write_table(table)
 
 
 WRITERS = {"csv": _write_csv, "jsonl": _write_json_lines, "parquet": _write_parquet}
