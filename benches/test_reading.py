@@ -122,6 +122,18 @@ def test_time_is_linear(logs, note):
         note(f"Reading {count:,} scalars: {statistics.median(seconds) / count * 1e9:.0f} ns each")
 
 
+def test_merging_two_workers(logs, note, tmp_path):
+    count = COUNTS["scalars"]
+    with SummaryWriter(tmp_path) as first, SummaryWriter(tmp_path) as second:
+        for step in range(count // 2):
+            first.add_scalar("train/metric_0", 1, step)
+            second.add_scalar("train/metric_0", 2, step)
+    directories = {"one file": logs("scalars", count), "two files in turns": tmp_path}
+    reads = {name: lambda at=at: reader.scalars(at) for name, at in directories.items()}
+    for name, seconds in in_turns(reads, scaled(7, 1)).items():
+        note(f"Reading {count:,} scalars, {name}: {statistics.median(seconds) * 1e3:.0f} ms")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("work", ["scalars", "ls", "check", "rewrite"])
 def test_extra_peak_memory(logs, note, tmp_path, work):

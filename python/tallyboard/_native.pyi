@@ -304,8 +304,8 @@ class Rewrite:
     def end_pass(self) -> bool: ...
     def take_output(self) -> Any:
         """The next bytes of the copy, as `Numbers`."""
-    def outcome(self) -> tuple[int, int, int, list[tuple[str, int, int, str]]]:
-        """How many values were kept, dropped and thinned out, and what else was left out."""
+    def outcome(self) -> tuple[int, int, list[tuple[str, int, int, str]]]:
+        """How many values were kept and dropped, and what else was left out."""
 
 def know_tensors(types: Sequence[type], table: object, flags_of: Callable[..., object]) -> None:
     """Lets the `plain_*` methods read tensors, through DLPack's table of functions."""

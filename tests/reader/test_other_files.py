@@ -49,6 +49,8 @@ def test_another_format_is_named(tmp_path, data, advice):
     with pytest.warns(TallyboardWarning, match=advice) as caught:
         assert rows(reader.scalars(logs), "step") == [7]
     assert len(caught) == 1
+    done = tallyboard("check", logs)
+    assert (done.status, done.out.count(advice)) == (1, 1)
     done = tallyboard("rewrite", logs, tmp_path / "out")
     assert (done.status, advice in done.err, (tmp_path / "out").exists()) == (1, True, False)
 

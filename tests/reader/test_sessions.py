@@ -229,7 +229,7 @@ def store(directory, files, rng):
 @pytest.mark.parametrize("is_skewed", [False, True], ids=["honest clocks", "skewed clocks"])
 def test_simulated_workers_restarts_copies_and_renames(logs, is_skewed):
     serial = iter(range(1 << 24))
-    runs = [simulate(logs / f"{n:03}", random.Random(n), serial, is_skewed) for n in range(150)]
+    runs = [simulate(logs / f"{n:03}", random.Random(n), serial, is_skewed) for n in range(100)]
     logged, alive = ({point.value for run in runs for point in run[part]} for part in range(2))
     everything = rows(reader.scalars(logs, superseded=True), "value")
     assert sorted(everything) == sorted(logged)

@@ -10,6 +10,7 @@ from tallyboard._cli.check_advice import ADVICE, KEEPING_SUPERSEDED, REWRITE
 from tallyboard._cli.console import LOCATION, Console, declare_selection, in_bytes, require_runs
 from tallyboard._reading.feeding import size_of, survey
 from tallyboard._reading.files import Run
+from tallyboard._reading.formats import NotAnEventFileError
 from tallyboard._reading.listener import Listener, Superseded, counted, describe, some
 
 HELP = "find damage, and whatever makes TensorBoard drop data"
@@ -69,7 +70,8 @@ class _Findings(Listener):
         self.add("Damage", message)
 
     def failed(self, error: OSError) -> None:
-        self.add("Inaccessible", describe(error))
+        is_foreign = isinstance(error, NotAnEventFileError)
+        self.add("OtherFormat" if is_foreign else "Inaccessible", describe(error))
 
     def count(self, level: str) -> int:
         return sum(n for problem, n in self._counts.items() if ADVICE[problem].level == level)

@@ -22,6 +22,11 @@ ADVICE = {
     "Inaccessible": Advice(
         "error", "A file cannot be read.", "Check its permissions, and the disk or connection."
     ),
+    "OtherFormat": Advice(
+        "error",
+        "A file has another format. TensorBoard shows nothing of it.",
+        "Do as its line says, and move it out of the directory.",
+    ),
     "Damage": Advice(
         "error",
         "Data is damaged. TensorBoard can lose the rest of the file, or stop loading other runs.",

@@ -44,7 +44,7 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
     """Writes the copy, and returns the exit status. After an error, nothing is left of it."""
     edits = _Edits(arguments)
     destination = _checked_destination(arguments.destination, arguments.sources)
-    runs = _merged(require_runs(arguments.sources, arguments.runs, console), console)
+    runs = _merged(require_runs(arguments.sources, arguments.runs, console))
     if console.has_failed:
         raise OSError("nothing was written, because the copy would be incomplete")
     targets = [_directory_for(run, destination) for run in runs]
@@ -56,9 +56,9 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
         for run, target in zip(runs, targets, strict=True):
             sink = _native.Rewrite(edits, arguments.superseded)
             size = _copy(run, target, sink, console, by_time=not arguments.superseded)
-            kept, dropped, thinned, left_out = sink.outcome()
+            kept, dropped, left_out = sink.outcome()
             superseded.add_run(run.name, left_out, console)
-            totals.update(bytes=size, kept=kept, dropped=dropped + thinned)
+            totals.update(bytes=size, kept=kept, dropped=dropped)
             totals.update(superseded=sum(count for _, count, _, _ in left_out))
     except BaseException:
         shutil.rmtree(destination, ignore_errors=True)
@@ -131,7 +131,7 @@ def _checked_destination(name: str, sources: list[str]) -> Path:
     return Path(path)
 
 
-def _merged(runs: list[Run], console: Console) -> list[Run]:
+def _merged(runs: list[Run]) -> list[Run]:
     """One run of those with the same name. One source may hold an older copy of another."""
     alike: dict[tuple[str, ...], list[Run]] = defaultdict(list)
     for run in runs:
@@ -140,7 +140,7 @@ def _merged(runs: list[Run], console: Console) -> list[Run]:
     for parts, group in alike.items():
         files = in_order([file for run in group for file in run.files])
         run = Run(parts, files, [copy for run in group for copy in run.copies])
-        merged.append(sifted(run, console.failed) if len(group) > 1 else run)
+        merged.append(sifted(run) if len(group) > 1 else run)
     return merged
 
 

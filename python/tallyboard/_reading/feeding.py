@@ -1,19 +1,20 @@
 """Reads files a window at a time, so that memory stays small and Ctrl-C is noticed."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import TypeAlias
 
 from tallyboard import _native
 from tallyboard._reading.files import EventFile, Read, Run
+from tallyboard._reading.formats import refuse_other_formats
 from tallyboard._reading.listener import Listener, Silent
 
 Sink: TypeAlias = _native.Columns | _native.Overview | _native.Audit | _native.Rewrite
 
 _MOST_WARNINGS_A_FILE = 10
-# A file's first window, which tells when it begins. Files that are read side by side share the
-# usual window, and each gets at least this much.
+# Among several files, the first window of each only tells when it begins. Files that are read side
+# by side share the usual window, and each gets at least this much.
 _SMALL_WINDOW = 1 << 14
 
 
@@ -22,13 +23,13 @@ class Feed:
 
     def __init__(self, by_time: bool = True) -> None:
         self.merge = _native.Merge(by_time)
-        self._reached: Counter[int] = Counter()
+        self._reached: dict[int, int] = defaultdict(int)
 
     def windows(self, files: list[EventFile], sink: Sink, listener: Listener) -> Iterator[None]:
         """Pauses after each window. A later call goes on with files that have grown or are new."""
         self.merge.extend([(ascii(file.name), file.size) for file in files])
-        places: Counter[int] = Counter()
-        unlisted: Counter[int] = Counter()
+        places: dict[int, int] = defaultdict(int)
+        unlisted: dict[int, int] = defaultdict(int)
         with closing(_OpenFile(listener)) as opened:
             while True:
                 wanted, damage = self.merge.run(sink)
@@ -63,7 +64,8 @@ class Feed:
     ) -> None:
         number, offset, least, other_windows = wanted
         file, small = files[number], min(_SMALL_WINDOW, files[number].window)
-        share = file.window // (1 + other_windows) if self._reached[number] else 0
+        is_peek = len(files) > 1 and not self._reached[number]
+        share = 0 if is_peek else file.window // (1 + other_windows)
         asked = max(min(max(share, small, least), file.size - offset), 0)
         window = opened.read(file, offset, asked)
         end = offset + len(window)
@@ -85,7 +87,10 @@ class _OpenFile:
             if self._last is None or self._last[0] is not file:
                 self.close()
                 self._last = file, self._closing.enter_context(file.opened())
-            return self._last[1](offset, size)
+            window = self._last[1](offset, size)
+            if not offset:
+                refuse_other_formats(file.shown, window)
+            return window
         except OSError as error:
             if error.strerror and not error.filename:
                 error.filename = file.shown

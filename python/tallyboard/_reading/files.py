@@ -1,5 +1,6 @@
 """The runs below a path or a URL, and their event files."""
 
+import functools
 import heapq
 import itertools
 import os
@@ -30,7 +31,7 @@ class EventFile:
     shown: str
     size: int
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The last part of the path."""
         return os.path.basename(self.path)
@@ -107,6 +108,8 @@ def in_order(files: list[EventFile]) -> list[EventFile]:
 
     torch's counter at the end of a name has no fixed width, so it is sorted as a number.
     """
+    if len(files) == 1:
+        return files
 
     def ending(file: EventFile) -> str:
         return file.name.partition(EVENT_FILE_MARK)[2]
@@ -145,12 +148,14 @@ def _local_files(
         for entry in entries:
             try:
                 if entry.is_dir():
-                    target = os.path.join(os.path.realpath(entry.path), "")
+                    target = plain = f"{real}{entry.name}{os.sep}"
+                    # A junction on Windows is a link that `is_symlink` does not know.
+                    if entry.is_symlink() or os.name == "nt":
+                        target = os.path.join(os.path.realpath(entry.path), "")
                     if real.startswith(target) or real_top.startswith(target):
                         continue  # A link that leads back up.
-                    is_link = target != os.path.join(real, entry.name, "")
-                    is_renamed = os.path.basename(os.path.dirname(target)) != entry.name
-                    way = links_taken + is_link, is_renamed, (*parts, entry.name)
+                    is_renamed = not target.endswith(f"{os.sep}{entry.name}{os.sep}")
+                    way = links_taken + (target != plain), is_renamed, (*parts, entry.name)
                     heapq.heappush(pending, (*way, entry.path, target))
                 # The entry's own size can be stale on Windows while the file is open.
                 elif EVENT_FILE_MARK in entry.name and stat.S_ISREG(

@@ -179,13 +179,8 @@ impl Rewrite {
         Numbers::of(self.0.take_output())
     }
 
-    fn outcome<'py>(&self, py: Python<'py>) -> PyResult<(u64, u64, u64, Bound<'py, PyList>)> {
+    fn outcome<'py>(&self, py: Python<'py>) -> PyResult<(u64, u64, Bound<'py, PyList>)> {
         let (tally, values) = guarded(|| self.0.outcome())?;
-        Ok((
-            tally.kept,
-            tally.dropped,
-            tally.thinned,
-            left_out(py, values)?,
-        ))
+        Ok((tally.kept, tally.dropped, left_out(py, values)?))
     }
 }

@@ -33,6 +33,7 @@ impl Line {
         self.stretches.iter().map(|&(sum, n)| sum / n as f64)
     }
 
+    #[inline(always)]
     fn add(&mut self, number: f64) -> Result<()> {
         self.last_value = Some(number);
         if self.scalars >> self.halvings == MOST_STRETCHES as u64 {
@@ -87,6 +88,7 @@ impl Overview {
 }
 
 impl Sink for Overview {
+    #[inline(always)]
     fn take(&mut self, record: &Record<'_>) -> Result<()> {
         self.judge.see(record)?;
         let in_values: usize = record.values.iter().map(|value| value.encoded.len()).sum();
@@ -95,7 +97,9 @@ impl Sink for Overview {
             let number = self.catalog.file(value, |_| Ok(Line::default()))?;
             let series = &mut self.catalog.series[number];
             series.superseded += u64::from(self.judge.fate(number, series.kind)? != Fate::Kept);
-            let (line, share) = (&mut series.state, shared / (record.values.len() - place));
+            // Most events have one value, and a division is slow.
+            let (line, rest) = (&mut series.state, record.values.len() - place);
+            let share = if rest == 1 { shared } else { shared / rest };
             shared -= share;
             line.count += 1;
             line.bytes += (value.encoded.len() + share) as u64;

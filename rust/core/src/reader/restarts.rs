@@ -285,7 +285,7 @@ pub(super) struct Judge {
 
 impl Judge {
     /// Takes the next record, and says whether it begins a session.
-    #[inline]
+    #[inline(always)]
     pub fn see(&mut self, record: &Record) -> Result<bool> {
         let sessions = &mut self.history.sessions;
         let before = sessions.all.len();
@@ -294,7 +294,7 @@ impl Judge {
     }
 
     /// The fate of a value of that record. In the first pass, all are kept.
-    #[inline]
+    #[inline(always)]
     pub fn fate(&mut self, series: usize, kind: Kind) -> Result<Fate> {
         match &self.verdict {
             Some(verdict) => Ok(verdict.fate(series, &self.now)),

@@ -35,10 +35,8 @@ pub struct Edit {
 pub struct Tally {
     /// Those in the copy.
     pub kept: u64,
-    /// Those whose tag was dropped.
+    /// Those that were dropped or thinned out.
     pub dropped: u64,
-    /// Those that were thinned out.
-    pub thinned: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -282,7 +280,7 @@ impl Rewrite {
             (plan.survivors - 1) % edit.every == 0 || plan.survivors == plan.all_survivors
         };
         let Some(edit) = plan.edit.as_ref().filter(is_kept) else {
-            self.tally.thinned += 1;
+            self.tally.dropped += 1;
             return Ok(None);
         };
         self.tally.kept += 1;
