@@ -177,6 +177,15 @@ def test_a_resumed_job_whose_clock_is_behind(logs, behind, purged):
     assert sorted(values_everywhere(logs, len(purged))) == expected
 
 
+@pytest.mark.parametrize("purges", [False, True])
+def test_resumed_jobs_whose_names_have_the_wrong_clock_too(logs, purges):
+    jobs = [(3, 9000, range(700)), (1, 0, range(500, 1000)), (2, 600, range(1000, 1100))]
+    for name, start, steps in jobs:
+        write(logs, name, start, steps, purge=steps[0] if purges else None)
+    expected = [value for name, _, steps in jobs for value in points(name, steps)]
+    assert sorted(values_everywhere(logs, 0)) == sorted(expected)
+
+
 class Point(NamedTuple):
     tag: str
     step: int

@@ -38,6 +38,7 @@ mod restarts;
 mod rewrite;
 mod room;
 mod sessions;
+mod spans;
 
 pub use audit::{Audit, FileFacts, Problem};
 pub use catalog::{Choose, Kind, LeftOut};

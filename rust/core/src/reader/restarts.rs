@@ -10,6 +10,7 @@ use super::cursor::Record;
 use super::cuts::{Cuts, Moment};
 use super::room::push;
 use super::sessions::{Session, Sessions};
+use super::spans::{Span, spans_of};
 use crate::Result;
 use crate::error::try_collect;
 
@@ -104,62 +105,6 @@ impl History {
             tracks,
         })
     }
-}
-
-/// When a session was at work.
-#[derive(Clone, Copy, Debug)]
-struct Span {
-    start: f64,
-    end: f64,
-    /// Its place among all sessions, by start and then by name.
-    rank: usize,
-    clock_is_behind: bool,
-}
-
-impl Span {
-    /// Whether this began after `earlier` ended. Of two that begin together, neither follows the
-    /// other, unless their clocks stand still and only the names tell their order.
-    fn follows(&self, earlier: &Self) -> bool {
-        earlier.end <= self.start && (earlier.start < self.start || self.start == self.end)
-    }
-}
-
-fn spans_of(sessions: &[Session]) -> Result<Vec<Span>> {
-    let unranked = |(start, end)| Span {
-        start,
-        end,
-        rank: 0,
-        clock_is_behind: false,
-    };
-    let mut spans = try_collect(sessions.iter().map(Session::span).map(unranked))?;
-    let by_name = |number: usize| (sessions[number].file, number);
-    let mut order = try_collect(0..sessions.len())?;
-    order.sort_unstable_by_key(|&number| by_name(number));
-
-    // A session that comes later by its name and by its steps, but earlier by its times, may have a
-    // clock that is behind. It counts as overlapping, so that neither supersedes the other.
-    let mut newest: Option<usize> = None;
-    for &this in order.iter().filter(|&&n| sessions[n].first_step.is_some()) {
-        let Some(other) = newest.filter(|&other| spans[this].start < spans[other].start) else {
-            newest = Some(this);
-            continue;
-        };
-        if sessions[this].first_step > sessions[other].first_step
-            || sessions[this].highest_step > sessions[other].highest_step
-        {
-            spans[this].end = spans[this].end.max(spans[other].start.next_up());
-            spans[this].clock_is_behind = true;
-        }
-    }
-
-    order.sort_unstable_by(|&a, &b| {
-        let by_start = spans[a].start.total_cmp(&spans[b].start);
-        by_start.then(by_name(a).cmp(&by_name(b)))
-    });
-    for (rank, &number) in order.iter().enumerate() {
-        spans[number].rank = rank;
-    }
-    Ok(spans)
 }
 
 /// Sessions that overlap, even through a third, are the workers of one job. Each job replaces the
