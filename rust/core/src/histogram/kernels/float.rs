@@ -1,9 +1,38 @@
-//! The two types that the kernels compute in.
+//! The two types that the kernels compute in, and the floats that they read.
 
 use fearless_simd::{SimdFloatElement, f32x16, f64x8, prelude::*};
 
-use super::{GROUP, Stored};
+use super::GROUP;
 use crate::histogram::default_edges;
+
+/// A float that a kernel reads straight from an array.
+pub(in crate::histogram) trait Stored: Copy {
+    /// The type that holds these values in a kernel.
+    type Float: Float;
+
+    fn float(self) -> Self::Float;
+
+    fn floats<S: Simd>(simd: S, group: &[Self; GROUP]) -> [Self::Float; GROUP];
+}
+
+macro_rules! as_itself {
+    ($($float:ty),*) => {$(
+        impl Stored for $float {
+            type Float = Self;
+
+            #[inline(always)]
+            fn float(self) -> Self {
+                self
+            }
+
+            #[inline(always)]
+            fn floats<S: Simd>(_: S, group: &[Self; GROUP]) -> [Self; GROUP] {
+                *group
+            }
+        }
+    )*};
+}
+as_itself!(f32, f64);
 
 pub(in crate::histogram) trait Float:
     SimdFloatElement + Into<f64> + Stored<Float = Self> + bytemuck::Pod + PartialOrd

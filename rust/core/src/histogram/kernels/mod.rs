@@ -7,21 +7,21 @@ mod binned_tally;
 mod counters;
 mod default_tally;
 mod float;
+mod halves;
 mod moments;
 mod pairs;
 mod search;
 mod slots;
 mod spare;
-mod stored;
 mod table;
 
 pub(super) use binned_tally::BinnedTally;
 pub(super) use counters::{Counters, pitch};
 pub(super) use default_tally::{DefaultTally, HalfTally, block_in_place, halves_are_best_paired};
-pub(super) use float::Float;
+pub(super) use float::{Float, Stored};
+pub(super) use halves::Half;
 pub(super) use moments::stats;
 pub(super) use search::Search;
-pub(super) use stored::{Half, Stored};
 
 /// The values that a kernel takes in one step: one AVX-512 register of float32.
 pub(super) const GROUP: usize = 16;

@@ -1,38 +1,10 @@
-//! The floats that a kernel reads straight from an array.
+//! The 16-bit floats that a kernel reads straight from an array.
 
 use bytemuck::Pod;
 use fearless_simd::{prelude::*, u16x16};
 use half::{bf16, f16};
 
-use super::{Float, GROUP};
-
-pub(in crate::histogram) trait Stored: Copy {
-    /// The type that holds these values in a kernel.
-    type Float: Float;
-
-    fn float(self) -> Self::Float;
-
-    fn floats<S: Simd>(simd: S, group: &[Self; GROUP]) -> [Self::Float; GROUP];
-}
-
-macro_rules! as_itself {
-    ($($float:ty),*) => {$(
-        impl Stored for $float {
-            type Float = Self;
-
-            #[inline(always)]
-            fn float(self) -> Self {
-                self
-            }
-
-            #[inline(always)]
-            fn floats<S: Simd>(_: S, group: &[Self; GROUP]) -> [Self; GROUP] {
-                *group
-            }
-        }
-    )*};
-}
-as_itself!(f32, f64);
+use super::{GROUP, Stored};
 
 /// A 16-bit float.
 pub(in crate::histogram) trait Half: Stored<Float = f32> + Pod {
