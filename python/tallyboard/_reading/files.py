@@ -1,5 +1,6 @@
 """The runs below a path or a URL, and their event files."""
 
+import errno
 import functools
 import heapq
 import itertools
@@ -141,6 +142,8 @@ def _local_files(
         try:
             entries = list(os.scandir(directory))
         except OSError as error:
+            if error.errno == errno.ENOMEM:  # The directory is not at fault.
+                raise MemoryError(f"cannot list {directory}") from error
             if not parts:
                 raise
             unreadable(error)
