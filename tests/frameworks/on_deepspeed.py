@@ -96,9 +96,12 @@ def train(case, directory=None):
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    engine, wrapper, *_ = deepspeed.initialize(
-        model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config
-    )
+    parts = {"optimizer": optimizer, "lr_scheduler": scheduler}
+    if case.has_muon:
+        config["optimizer"] = {"type": "Muon", "params": {"lr": 0.1, "torch_adam": True}}
+        config["zero_optimization"]["reduce_scatter"] = False
+        parts = {"model_parameters": [p for p in model.parameters() if p.requires_grad]}
+    engine, wrapper, *_ = deepspeed.initialize(model=model, config=config, **parts)
     if case.loss_scale:
         wrapper.loss_scale = case.loss_scale
     rank, monitor, losses = dist.get_rank(), None, []
@@ -113,8 +116,9 @@ def train(case, directory=None):
                 engine.backward(loss * torch.inf if step == case.spoiled_step else loss)
                 engine.step()
                 losses.append(loss.detach())
-            if monitor and rank in case.ranks_that_report:
-                monitor.on_batch_end(step, {"loss": losses[-1]})
+                is_reported = case.reports_micro_batches or len(losses) % 2 == 0
+                if monitor and is_reported and rank in case.ranks_that_report:
+                    monitor.on_batch_end(step, {"loss": losses[-1]})
     trained = [p for p in model.parameters() if p.requires_grad]
     weights = [safe_get_full_fp32_param(p) if case.stage else p.detach() for p in trained]
     return losses, weights, torch.get_rng_state()

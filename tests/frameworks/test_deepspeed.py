@@ -73,11 +73,14 @@ def test_every_number_is_true(directory, results, name):
 def test_what_cannot_be_read_has_one_warning(directory, results, name):
     figures, [message] = results[name]
     log = logged(directory / name)
-    assert_true(log, figures, 1e-4)
+    if not INCOMPLETE[name].has_muon:
+        assert_true(log, figures, 1e-4)
     assert not names_below(log, "gradient_norm")
+    assert not names_below(log, "update_ratio")
     assert list(log["loss"]) == list(log["activations/last"]) == [0, 2]
-    assert "no gradients, update ratios" in message
-    assert ("each rank" if "one rank" in name else "deepspeed.initialize") in message
+    causes = {"one rank has a Monitor": "unless each rank", "Muon": "with Muon"}
+    assert "no gradients" in message
+    assert causes.get(name, "deepspeed.initialize") in message
 
 
 @pytest.mark.parametrize("stage", TRAINER_STAGES)

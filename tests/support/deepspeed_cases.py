@@ -19,6 +19,9 @@ class Case:
     loss_scale: float | None = None
     # A step whose gradients are not finite. DeepSpeed skips it.
     spoiled_step: int | None = None
+    # Whether the optimizer is of a kind that DeepSpeed's accessors do not describe.
+    has_muon: bool = False
+    reports_micro_batches: bool = False
     given: tuple[str, ...] = ("engine", "wrapper")
     options: dict = field(default_factory=dict)
     ranks_with_monitor: tuple[int, ...] = (0, 1)
@@ -37,6 +40,7 @@ COMPLETE = {
     "the engine and the first optimizer": Case(2, given=("engine", "optimizer")),
     "the model and the wrapper": Case(3, given=("model", "wrapper")),
     "one rank reports": Case(3, ranks_that_report=(0,)),
+    "each micro-batch is reported": Case(3, reports_micro_batches=True),
     "all ranks write": Case(3, options={"all_ranks": True}),
     "a selection": Case(3, options={"exclude": ["first"]}),
     "the flight recorder": Case(2, options={"flight_recorder": 4}),
@@ -44,6 +48,7 @@ COMPLETE = {
 INCOMPLETE = {
     "one rank has a Monitor": Case(3, ranks_with_monitor=(0,)),
     "nothing of DeepSpeed's": Case(2, given=("model", "optimizer")),
+    "Muon": Case(2, has_muon=True),
     "only the model": Case(3, given=("model",)),
 }
 CASES = COMPLETE | INCOMPLETE
