@@ -21,6 +21,8 @@ const MOST_WITHOUT_COPIES: usize = 1024;
 const FEW: usize = 256;
 /// With more slots than this, four copies of the counters would crowd the L1 cache.
 const MOST_COPIED: usize = 2048;
+/// Another thread has to fetch the copies of each counter from the caller's cache, and add them up.
+const WEIGHT_OF_COPIES: usize = 16;
 
 /// The statistics of the stored elements.
 pub(super) fn stats(view: &ArrayView, extras: &mut Extras, crew: Crew) -> Result<Stats> {
@@ -50,7 +52,12 @@ pub(super) fn count(
     extras: &mut Extras,
     crew: Crew,
 ) -> Result<(Counts, Stats)> {
-    let crew = crew.sized(view.stored_len(), binning.buckets());
+    let weight = if binning.buckets() < MOST_COPIED {
+        WEIGHT_OF_COPIES
+    } else {
+        1
+    };
+    let crew = crew.sized(view.stored_len(), weight * binning.buckets());
     let is_short = view.stored_len() <= MOST_WITHOUT_COPIES;
     match (binning.method, binning.buckets()) {
         (Method::Table, _) if is_short => default::<0>(view, extras, crew),
