@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from tallyboard import _native
@@ -31,17 +32,14 @@ class Key(NamedTuple):
     @property
     def tag(self) -> str:
         """What the tensor is called in TensorBoard and in warnings."""
-        return f"{self.kind}/{self.label}"
+        return f"{self.kind}/{self.name if self.call == 1 else self.label}"
 
     @property
     def layer(self) -> str:
         """The module that made or owns the tensor."""
         if self.kind in (ACTIVATIONS, ACTIVATION_GRADIENTS):
             return self.name
-        owner, found, _ = self.name.partition(".parametrizations.")
-        if found:
-            return owner
-        return self.name[: max(self.name.rfind("."), self.name.rfind("/"), 0)] or self.name
+        return _owner(self.name)
 
 
 class Precision(NamedTuple):
@@ -100,6 +98,13 @@ class Row:
     is_matrix: bool = False
     # Whether an output's layer has trainable parameters of its own.
     is_trained: bool = False
+
+
+@lru_cache(maxsize=1 << 14)
+def _owner(parameter: str) -> str:
+    owner, found, _ = parameter.partition(".parametrizations.")
+    end = max(parameter.rfind("."), parameter.rfind("/"), 0)
+    return owner if found else parameter[:end] or parameter
 
 
 def norm(stats: _native.Statistics) -> float:

@@ -51,14 +51,12 @@ class Snapshot:
 
         Gaps arise when a step is reported before its optimizer has run.
         """
-        for key, row in rows.items():
-            known = self.rows.setdefault(key, row)
-            if known is not row:
-                measured = row if known.stats is None else known
-                ratio = row.update_ratio if known.update_ratio is None else known.update_ratio
-                topics = known.topics | row.topics
-                self.rows[key] = replace(measured, update_ratio=ratio, topics=topics)
-        self.rows = dict(sorted(self.rows.items(), key=lambda item: _PHASES[item[0].kind]))
+        both = {key: _joined(self.rows[key], rows[key]) for key in self.rows.keys() & rows.keys()}
+        merged = self.rows | rows | both
+        phases = [_PHASES[key.kind] for key in merged]
+        if phases != sorted(phases):
+            merged = dict(sorted(merged.items(), key=lambda item: _PHASES[item[0].kind]))
+        self.rows = merged
 
     def of_kind(self, kind: str) -> list[tuple[Key, Row]]:
         """The rows of one kind. Gradients come in the order of the model, like the weights."""
@@ -72,6 +70,12 @@ class Snapshot:
     def statistics(self) -> Iterator[tuple[Key, Row, _native.Statistics]]:
         """The rows that have statistics, in the order of computation."""
         return ((key, row, row.stats) for key, row in self.rows.items() if row.stats is not None)
+
+
+def _joined(first: Row, later: Row) -> Row:
+    ratio = later.update_ratio if first.update_ratio is None else first.update_ratio
+    measured = later if first.stats is None else first
+    return replace(measured, update_ratio=ratio, topics=first.topics | later.topics)
 
 
 class Snapshots(dict[int, Snapshot]):

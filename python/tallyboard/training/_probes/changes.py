@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tallyboard import _native
 from tallyboard._errors import attempt
@@ -22,8 +23,12 @@ class WeightsBefore:
     """A copy of some parameters from before an update."""
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
-        trained = {name: p.detach() for name, p in parameters.items() if p.requires_grad}
-        self._pairs = {name: (p.clone(), parameters[name]) for name, p in trained.items()}
+        trained = {name: p for name, p in parameters.items() if p.requires_grad}
+        with torch.no_grad():
+            copies = _copies_on_host(trained)
+            self._pairs = {
+                n: (copies[n] if n in copies else p.clone(), p) for n, p in trained.items()
+            }
 
     def changes(self, parameters: Parameters, step: int | None) -> LaterNorms:
         """Starts on the norms of the changes, and gives up the copy."""
@@ -44,12 +49,34 @@ class WeightsBefore:
         return all_norms
 
 
+def _copies_on_host(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the plain parameters on the host, in one allocation for each dtype.
+
+    Fresh memory costs more than the copying. numpy asks for huge pages for a large array.
+    """
+    alike: dict[torch.dtype, dict[str, Tensor]] = {}
+    for name, p in parameters.items():
+        is_plain = type(p) is nn.Parameter and p.is_cpu and p.layout is torch.strided
+        if is_plain and not p.is_nested and p.is_contiguous():
+            alike.setdefault(p.dtype, {})[name] = p
+    copies: dict[str, Tensor] = {}
+    for dtype, group in alike.items():
+        originals = [*group.values()]
+        if size := sum(p.nbytes for p in originals):
+            flat = torch.from_numpy(np.empty(size, np.uint8)).view(dtype)
+            views = torch._utils._unflatten_dense_tensors(flat, originals)
+            torch._foreach_copy_(views, originals)
+            copies.update(zip(group, views, strict=True))
+    return copies
+
+
 def _borrowed(
     pairs: dict[str, tuple[Tensor, Tensor]],
 ) -> dict[str, tuple[_native.Array, _native.Array]]:
     borrowed = {}
     for name, (old, new) in pairs.items():
-        first, second = (attempt(name, arrays.borrow, each) for each in (old, new))
+        first = _native.Array.of_plain_tensor(old) or attempt(name, arrays.borrow, old)
+        second = _native.Array.of_plain_tensor(new) or attempt(name, arrays.borrow, new)
         if isinstance(first, _native.Array) and isinstance(second, _native.Array):
             borrowed[name] = first, second
     return borrowed

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import chain
+from operator import methodcaller
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -15,18 +16,33 @@ _CHANNELS_FIRST = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.Gr
 
 
 class Structure:
-    """Notices when modules are added to a model, replaced or removed, without walking it."""
+    """One walk through a model. It can tell cheaply whether another is needed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tables = [module._modules for _, module in _walk(model)]
+        walked = _walk(model)
+        self._tables = [module._modules for _, module in walked]
+        self._parameter_tables = [(f"{path}." * bool(path), m._parameters) for path, m in walked]
         self._children = self._current_children()
 
     def has_changed(self) -> bool:
         """Whether the model has other modules than it had when this object was made."""
         return self._current_children() != self._children
 
+    def parameters(self) -> dict[str, Tensor]:
+        """Each parameter that has values now. A tied one comes once, under its first name."""
+        found: dict[str, Tensor] = {}
+        seen = set()
+        for prefix, table in self._parameter_tables:
+            for name, parameter in table.items():
+                if parameter is None or id(parameter) in seen:
+                    continue
+                if type(parameter) is nn.Parameter or not is_lazy(parameter):
+                    seen.add(id(parameter))
+                    found[prefix + name] = parameter
+        return found
+
     def _current_children(self) -> list[nn.Module | None]:
-        return [*chain.from_iterable(table.values() for table in self._tables)]
+        return [*chain.from_iterable(map(methodcaller("values"), self._tables))]
 
 
 def check(model: nn.Module) -> None:
@@ -34,18 +50,6 @@ def check(model: nn.Module) -> None:
     # FSDP1's shards are plain tensors, which would be logged as if they were whole.
     if any("_fsdp_wrapped_module" in module._modules for module in model.modules()):
         raise TypeError("a FullyShardedDataParallel model cannot be watched; use fully_shard")
-
-
-def parameters(model: nn.Module) -> dict[str, Tensor]:
-    """Each parameter that has values. A tied one comes once, under its first name."""
-    found: dict[str, Tensor] = {}
-    seen = set()
-    for path, module in _walk(model):
-        for name, parameter in module._parameters.items():
-            if not (parameter is None or id(parameter) in seen or is_lazy(parameter)):
-                seen.add(id(parameter))
-                found[f"{path}.{name}" if path else name] = parameter
-    return found
 
 
 def layers(
@@ -75,7 +79,7 @@ def names(model: nn.Module, through_compiled: bool) -> Iterator[str]:
     """The names that a pattern can select."""
     walked = _walk(model, _is_scripted if through_compiled else is_compiled)
     yield from (path or "output" for path, _ in walked)
-    yield from parameters(model)
+    yield from Structure(model).parameters()
 
 
 def can_hook(module: nn.Module) -> bool:

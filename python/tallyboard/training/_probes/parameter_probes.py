@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tallyboard._errors import OnceWarner
@@ -95,9 +95,11 @@ class ParameterProbes:
             if update.weights is not None:
                 rows = usable(update.weights.take(), self._warner)
                 target.add_rows(weights := self._described(rows, update.topics & OF_WEIGHTS))
-            if update.changes is not None:
-                ratios = _ratios(update.changes(), weights)
-                target.add_rows(self._described(ratios, update.topics & RATIOS))
+            topics = update.topics & RATIOS
+            for key, ratio in _ratios(update.changes() if update.changes else {}, weights):
+                if (row := target.rows.get(key)) is None:  # Weights come last in a snapshot.
+                    row = target.rows[key] = Row(is_matrix=weights[key].is_matrix)
+                row.update_ratio, row.topics = ratio, row.topics | topics
 
     def _misses_deepspeed(self, due: Topics) -> bool:
         """Whether ZeRO trains the model behind the optimizer that was given. That has a warning."""
@@ -163,13 +165,10 @@ def _total_norm(gradients: Iterable[Row | Exception]) -> float | None:
     return math.hypot(*norms) if norms else None
 
 
-def _ratios(changes: dict[str, float], weights: dict[Key, Row]) -> dict[Key, Row]:
-    ratios = {}
-    for name, change in changes.items():
-        row = weights.get(key := Key(WEIGHTS, name))
-        if row is not None and row.stats is not None and (size := norm(row.stats)):
-            ratios[key] = Row(update_ratio=change / size)
-    return ratios
+def _ratios(changes: dict[str, float], weights: dict[Key, Row]) -> Iterator[tuple[Key, float]]:
+    for key, row in weights.items():
+        if key.name in changes and row.stats is not None and (size := norm(row.stats)):
+            yield key, changes[key.name] / size
 
 
 def _is_zero(outcome: Row | Exception) -> bool:

@@ -46,13 +46,17 @@ def asked_of(values: Any, precision: bool, axis: int | None) -> tuple[bool, int 
     return True, axis if axis is not None and _has_channels(values, axis) else None
 
 
-def from_counts(size: float, zeros: float, *up_to: float) -> Precision | None:
+def from_counts(
+    size: float, zeros: float, tiny: float, fitting: float, e4m3: float, e5m2: float
+) -> Precision | None:
     """The arguments count the magnitudes up to each of the fixed limits and those of float8."""
     if not size:
         return None
-    tiny, fitting, *float8 = up_to
-    lost = tiny - zeros, size - fitting, *(count - zeros for count in float8)
-    return Precision(zeros / size, tuple(each / (size - zeros) for each in lost if size > zeros))
+    if size == zeros:
+        return Precision(1.0, ())
+    others = size - zeros
+    lost = tiny - zeros, size - fitting, e4m3 - zeros, e5m2 - zeros
+    return Precision(zeros / size, tuple([each / others for each in lost]))
 
 
 def from_peaks(count: int, alive: float, peak: float, typical: float, index: float) -> Channels:
