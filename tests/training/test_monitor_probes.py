@@ -278,7 +278,9 @@ SECOND_GPU = torch.device("cuda", 1)
 
 def test_memory_and_waits_are_those_of_the_models_gpu(tmp_path, model, monkeypatch):
     monkeypatch.setattr(
-        modules, "parameters", lambda _: {"w": Mock(device=SECOND_GPU, is_cpu=False, ndim=1)}
+        modules.Structure,
+        "parameters",
+        lambda _: {"w": Mock(device=SECOND_GPU, is_cpu=False, ndim=1)},
     )
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

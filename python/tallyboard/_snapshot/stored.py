@@ -12,6 +12,7 @@ import json
 import math
 import struct
 import zlib
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +25,14 @@ PLUGIN = "tallyboard"
 TAG = "_tallyboard/snapshot"
 VERSION = 1
 
-_OF_FINITE_VALUES = "min", "max", "mean", "std", "rms"
-_OF_STATISTICS = "count", "nan_count", "inf_count", "norm", *_OF_FINITE_VALUES
-_OF_PRECISION = "zero_share", *rows.FORMAT_LOSSES
-MEASURES = *_OF_STATISTICS, *_OF_PRECISION, *rows.Channels._fields, "update_ratio"
+MEASURES = (
+    *("count", "nan_count", "inf_count", "norm", "min", "max", "mean", "std", "rms"),
+    *("zero_share", *rows.FORMAT_LOSSES, "dead_share", "outlier_ratio", "outlier_channel"),
+    "update_ratio",
+)
+_MIN, _ZEROS, _DEAD, _UPDATE = map(
+    MEASURES.index, ("min", "zero_share", "dead_share", "update_ratio")
+)
 
 _UINT32 = struct.Struct("<I")
 # A few bytes of zlib can ask for any amount of memory. This is room for a million rows.
@@ -59,8 +64,8 @@ def encode(snapshot: Snapshot) -> bytes:
     kinds, names, calls = zip(*snapshot.rows, strict=True)
     fields = {"kinds": kinds, "names": names, "calls": calls, "measures": MEASURES}
     header = json.dumps(fields, separators=(",", ":")).encode()
-    # numpy turns None into NaN.
-    columns = np.array([*map(_measures, snapshot.rows.values())], "<f8").T.tobytes()
+    values = chain.from_iterable(map(_measures, snapshot.rows.values()))
+    columns = np.fromiter(values, "<f8").reshape(-1, len(MEASURES)).T.tobytes()
     return _UINT32.pack(VERSION) + zlib.compress(_UINT32.pack(len(header)) + header + columns, 1)
 
 
@@ -89,21 +94,20 @@ def _decode(compressed: bytes) -> Table:
     return Table(kinds, names, calls, dict(zip(measures, columns, strict=True)))
 
 
-def _measures(row: rows.Row) -> list[float | None]:
+def _measures(row: rows.Row) -> list[float]:
     """The values of `MEASURES`."""
-    of_stats: tuple[float, ...] = ()
+    values = [math.nan] * len(MEASURES)
     if (stats := row.stats) is not None:
-        of_stats = stats.num + stats.not_finite, stats.nan_count, stats.inf_count, rows.norm(stats)
+        count = stats.num + stats.not_finite
+        values[:_MIN] = count, stats.nan_count, stats.inf_count, rows.norm(stats)
         if stats.num:
-            of_stats += stats.min, stats.max, *rows.mean_and_std(stats), rows.rms(stats)
-    of_precision = (row.precision.zero_share, *row.precision.losses) if row.precision else ()
-    return [
-        *_padded(of_stats, len(_OF_STATISTICS)),
-        *_padded(of_precision, len(_OF_PRECISION)),
-        *_padded(row.channels or (), len(rows.Channels._fields)),
-        row.update_ratio,
-    ]
-
-
-def _padded(values: tuple[float | None, ...], length: int) -> tuple[float | None, ...]:
-    return values + (math.nan,) * (length - len(values))
+            values[_MIN:_ZEROS] = stats.min, stats.max, *rows.mean_and_std(stats), rows.rms(stats)
+    if row.precision is not None:
+        shares = row.precision.zero_share, *row.precision.losses
+        values[_ZEROS : _ZEROS + len(shares)] = shares
+    if row.channels is not None:
+        dead_share, ratio, channel = row.channels
+        values[_DEAD:_UPDATE] = dead_share, math.nan if ratio is None else ratio, channel
+    if row.update_ratio is not None:
+        values[_UPDATE] = row.update_ratio
+    return values

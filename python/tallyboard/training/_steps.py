@@ -38,7 +38,7 @@ class Steps:
     ) -> None:
         self._clock, self._probes, self._checks = clock, probes, checks
         self._run, self._validation, self._warner = run, validation, warner
-        self._reader = MetricReader(checks.spikes.check, scaler, checks.check_scale)
+        self._reader = MetricReader(checks, scaler)
         self._filter = MetricFilter("metrics" in clock.all_topics)
         self._speedometer = Speedometer()
         # The last report's `Origin`, as a plain tuple, which is quicker to make.

@@ -1,6 +1,7 @@
 """Checks every metric at every step, for spikes and for values that are not finite."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tallyboard.training._checks.curve import COOL_DOWN, Curve
@@ -27,8 +28,9 @@ class Spikes:
     """Collects the outliers. Without `finds_spikes`, only values that are not finite count."""
 
     def __init__(self, finds_spikes: bool, divergence: Divergence) -> None:
-        self._most_curves = _MOST_CURVES if finds_spikes else 0
-        self._divergence = divergence
+        self._finds_spikes, self._divergence = finds_spikes, divergence
+        # For each metric, what says whether a value is usual. Such a value needs no `check`.
+        self.quick_tests: dict[Any, Callable[[float], bool]] = {}
         self.outliers: list[Outlier] = []
         # The spike that the next warning is about.
         self.newest: Outlier | None = None
@@ -37,13 +39,16 @@ class Spikes:
     def restart(self) -> None:
         """Forgets the recent values, for training that has gone back to a checkpoint."""
         self._curves: dict[Any, Curve] = {}
+        self.quick_tests.clear()
         self._quiet_until, self._last_size = 0, 0.0
 
     def check(self, name: Any, value: float, origin: Any) -> None:
-        """Takes one value. `origin` has the fields of an `Origin`. Runs at every step."""
+        """Takes one value. `origin` has the fields of an `Origin`."""
+        if name not in self.quick_tests and len(self.quick_tests) < _MOST_CURVES:
+            self.quick_tests[name] = math.isfinite
+            if self._finds_spikes:
+                self.quick_tests[name] = self._curves.setdefault(name, Curve()).is_usual
         curve = self._curves.get(name)
-        if curve is None and len(self._curves) < self._most_curves:
-            curve = self._curves[name] = Curve()
         if not (math.isfinite(value) if curve is None else curve.is_usual(value)):
             self._note(name, value, curve, Origin(*origin))
 

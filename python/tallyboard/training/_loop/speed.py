@@ -10,7 +10,7 @@ class Speedometer:
     def __init__(self) -> None:
         self.restart()
         self._reset()
-        self._first_names: tuple[str, ...] = ()
+        self._first_names: list[str] = []
         self._first_was_sized = False
         # False once a step's further reports were seen to come without a forward pass.
         self.repeats_are_batches = True
@@ -42,7 +42,7 @@ class Speedometer:
         self._seconds += now - self._since
         self._since = now
         self._steps += 1
-        self._first_names, self._first_was_sized = tuple(names), batch_size is not None
+        self._first_names, self._first_was_sized = [*names], batch_size is not None
         if batch_size is None:
             self._unsized += 1
         else:

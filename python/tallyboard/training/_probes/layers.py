@@ -36,7 +36,7 @@ class LayerHooks:
         self._handles: dict[Listener, list[hooks.Handle]] = {}
         self._structure: model.Structure | None = None
         self._root_hook: hooks.Handle | None = None
-        # The layers that were last hooked.
+        # The layers that are hooked.
         self.layers: dict[str, nn.Module] = {}
 
     def attach(self) -> None:
@@ -53,6 +53,7 @@ class LayerHooks:
         hooks.remove_all(self._handles.pop(listener))
         if not self._handles:
             self._forget_structure()
+            self.layers = {}
 
     def follow_model(self, _inputs: object = None) -> None:
         """Moves the hooks if layers have been added, replaced or removed."""
@@ -82,6 +83,7 @@ class LayerHooks:
         self._structure = self._root_hook = None
 
     def _hook_again(self) -> None:
+        self.layers = {}
         for listener, handles in self._handles.items():
             hooks.remove_all(handles)
             handles += self._hook_layers(listener)

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +13,9 @@ from tallyboard._errors import OnceWarner, attempt, refused
 from tallyboard._histogram.late_numbers import LateNumbers
 from tallyboard._histogram.value import Histogram
 from tallyboard._input import arrays, tensors
+from tallyboard.training._checks.suite import Checks
 from tallyboard.training._loop.metrics import Metrics, flattened
 from tallyboard.training._probes.unobserved import unobserved
-
-# Takes a metric's name, its value, and the `origin` of its report.
-CheckMetric: TypeAlias = Callable[[Any, float, Any], None]
-# Takes the loss scale, the scaler's count of good steps if it keeps one, and the `origin`.
-CheckScale: TypeAlias = Callable[[float, float | None, Any], None]
 
 # The names under which the scaler's state travels among the metrics.
 _SCALE, _GOOD_STEPS = object(), object()
@@ -54,8 +50,9 @@ def _converted(name: object, value: object) -> float | Histogram:
 class MetricReader:
     """Gives each number to its check. Those on a device come some steps later, in their order."""
 
-    def __init__(self, check: CheckMetric, scaler: Any, check_scale: CheckScale) -> None:
-        self._check, self._scaler, self._check_scale = check, scaler, check_scale
+    def __init__(self, checks: Checks, scaler: Any) -> None:
+        self._check, self._quick_tests = checks.spikes.check, checks.spikes.quick_tests
+        self._scaler, self._check_scale = scaler, checks.check_scale
         self._good_steps: float | None = None
         # For each type, what gives a value's number, or None if it has none now.
         self._readers: dict[type, Callable[[Any, Any], float | None]] = {}
@@ -75,7 +72,20 @@ class MetricReader:
         if self._late is not None or self._awaited:
             self._latest = {}
             self._take_late(waits=False)
-        self._read_all(metrics)
+        tests = self._quick_tests
+        for name, value in metrics.items():
+            # The two usual types are read in line, since a call costs as much as the check.
+            if (kind := type(value)) is self._tensor and not self._dispatch_modes():
+                try:
+                    value = float(value.item()) if value.is_cpu else self._read_tensor(name, value)
+                except Exception:
+                    if not _is_refused(value):
+                        raise
+                    continue
+            elif kind is not float:
+                value = (self._readers.get(kind) or self._new_reader(value))(name, value)
+            if value is not None and not (name in tests and tests[name](value)):
+                self._check(name, value, origin)
         if self._scaler is not None:
             unobserved(self._read_scaler)
 
@@ -88,22 +98,6 @@ class MetricReader:
         """Waits for the accelerator that is computing the latest JAX metric, if one is."""
         if self._awaited and not (array := self._awaited[-1][1]).is_deleted():
             array.block_until_ready()
-
-    def _read_all(self, metrics: Mapping[str, Any]) -> None:
-        check, origin = self._check, self._origin
-        for name, value in metrics.items():
-            # The two usual types are read in line, since a call costs as much as the check.
-            if (kind := type(value)) is self._tensor and not self._dispatch_modes():
-                try:
-                    value = float(value.item()) if value.is_cpu else self._read_tensor(name, value)
-                except Exception:
-                    if not _is_refused(value):
-                        raise
-                    continue
-            elif kind is not float:
-                value = (self._readers.get(kind) or self._new_reader(value))(name, value)
-            if value is not None:
-                check(name, value, origin)
 
     def _read_scaler(self) -> None:
         good_steps = getattr(self._scaler, "_growth_tracker", None)
@@ -151,7 +145,10 @@ class MetricReader:
         return reader
 
     def _read_mapping(self, name: Any, mapping: Mapping[Any, Any]) -> None:
-        self._read_all(flattened(mapping, f"{name}/"))
+        for path, value in flattened(mapping, f"{name}/").items():
+            number = (self._readers.get(type(value)) or self._new_reader(value))(path, value)
+            if number is not None:
+                self._check(path, number, self._origin)
 
     def _read_any_tensor(self, name: Any, tensor: Any) -> float | None:
         number = attempt(name, self._read_tensor, name, tensor)

@@ -34,6 +34,7 @@ class Parameters:
         self._root, self._options = root, options
         self.with_histogram = Request(options.rule, options.for_overview)
         self.writes = options.writes
+        self._structure: model.Structure | None = None
         # These four are as `current` last found them.
         self.are_sharded = self.are_under_zero = False
         self.devices: list[torch.device] | None = None
@@ -44,7 +45,15 @@ class Parameters:
 
         They are looked up each time, since sharding, lazy modules and surgery replace them.
         """
-        return {} if self._root is None else model.parameters(self._root)
+        if self._root is None:
+            return {}
+        if self._structure is None or self._structure.has_changed():
+            self._structure = model.Structure(self._root)
+        return self._structure.parameters()
+
+    def rest(self) -> None:
+        """Lets go of the modules between due steps, so that one that is replaced can be freed."""
+        self._structure = None
 
     def current(self) -> dict[str, Tensor]:
         """`local`, but none on a rank that neither writes nor holds shards."""

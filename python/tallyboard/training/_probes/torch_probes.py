@@ -84,6 +84,8 @@ class TorchProbes(Probes):
             self._forward.arm(expected)
         self._of_parameters.arm(expected, clock.known_step)
         self._follow_model()
+        if not expected and self._recorder is None:
+            self._parameters.rest()
 
     def start_batch(self, step: int, clock: Clock) -> None:
         """Takes an announcement, before the clock does. Runs at every step."""
