@@ -1,6 +1,5 @@
 """All that was measured at one step."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,17 +58,21 @@ class Snapshot:
         self.rows = merged
 
     def of_kind(self, kind: str) -> list[tuple[Key, Row]]:
-        """The rows of one kind. Gradients come in the order of the model, like the weights."""
-        rows = [item for item in self.rows.items() if item[0].kind == kind]
-        return rows[::-1] if kind in (GRADIENTS, LOCAL_GRADIENTS) else rows
+        """The rows of one kind."""
+        return [item for item in self.rows.items() if item[0].kind == kind]
 
     def in_model_order(self) -> list[tuple[Key, Row]]:
-        """All rows, kind by kind as `of_kind` gives them."""
-        return [item for kind in _PHASES for item in self.of_kind(kind)]
+        """All rows kind by kind, with the gradients in the order of the weights."""
+        kinds: dict[str, list[tuple[Key, Row]]] = {kind: [] for kind in _PHASES}
+        for item in self.rows.items():
+            kinds[item[0].kind].append(item)
+        kinds[GRADIENTS].reverse()
+        kinds[LOCAL_GRADIENTS].reverse()
+        return [item for rows in kinds.values() for item in rows]
 
-    def statistics(self) -> Iterator[tuple[Key, Row, _native.Statistics]]:
+    def statistics(self) -> list[tuple[Key, Row, _native.Statistics]]:
         """The rows that have statistics, in the order of computation."""
-        return ((key, row, row.stats) for key, row in self.rows.items() if row.stats is not None)
+        return [(key, row, row.stats) for key, row in self.rows.items() if row.stats is not None]
 
 
 def _joined(first: Row, later: Row) -> Row:

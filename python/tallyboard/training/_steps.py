@@ -49,7 +49,8 @@ class Steps:
         clock, pending = self._clock, self._run.pending
         if clock.goes_back(step):
             self._roll_back()
-        self._probes.start_batch(step, clock)
+        if self._probes.follows_every_batch:
+            self._probes.start_batch(step, clock)
         if step < clock.idle_until and not pending.records:
             clock.announce(step)
             pending.step = step
@@ -69,10 +70,12 @@ class Steps:
 
     def report(self, step: int, metrics: Mapping[str, Any], batch_size: int | None) -> None:
         """Takes the report of a batch. Most have nothing to log, and end after a few checks."""
-        clock, checks, pending = self._clock, self._checks, self._run.pending
+        clock, probes, checks, pending = self._clock, self._probes, self._checks, self._run.pending
         if clock.step is not None and step < clock.step:
             self._roll_back()
-        rates, last = self._probes.end_batch(step), self._origin
+        rates, last = probes.take_rates(), self._origin
+        if probes.follows_every_batch:
+            probes.end_batch(step, rates)
         if is_new_step := clock.report(step):
             self._origin = step, rates, clock.previous_step, last[1]
         else:

@@ -38,11 +38,12 @@ class TensorboardWriter:
 def write_records(writer: SummaryWriter, records: Sequence[Record]) -> None:
     """Logs the records in one batch."""
     with writer.batch():
-        # A due step has hundreds of histograms, and most need none of `add_histogram`'s checks.
+        # A due step has hundreds of records, and most need none of the writer's checks.
         log = writer._tb_call(None, None, None).log
         for name, value, step, wall_time in records:
             if isinstance(value, float):
-                writer.add_scalar(name, value, step, wall_time)
+                if not log.native.plain_scalar(name, value, step, wall_time):
+                    writer.add_scalar(name, value, step, wall_time)
             elif not isinstance(value, Histogram):
                 writer.add_image(name, value, step, wall_time)
             elif not _wrote_plain_histogram(log, name, core_of(value), step, wall_time):

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from tallyboard._snapshot.rows import (
@@ -18,7 +20,8 @@ from tallyboard._snapshot.snapshot import Snapshot
 _SHARE = "{:.0%}"
 
 
-class LayerCheck(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class LayerCheck:
     """A value's severity is 0 at `usual` and 1 at `limit`."""
 
     name: str
@@ -33,7 +36,7 @@ class LayerCheck(NamedTuple):
         """Shares are on a linear scale, and all else on a logarithmic one."""
         if self.pattern == _SHARE:
             return (value - self.usual) / (self.limit - self.usual)
-        return math.log(max(value, 1e-300) / self.usual) / math.log(self.limit / self.usual)
+        return math.log(max(value, 1e-300) / self.usual, self.limit / self.usual)
 
 
 NOT_FINITE = LayerCheck("not_finite", "NaN or infinite values", 0.5, 1, "{:,.0f}")
@@ -80,15 +83,18 @@ class LayerChecks:
 
     def ranked(self, snapshot: Snapshot) -> list[list[Score]]:
         """The scores of each check, with the likeliest culprit first, and so too the checks."""
-        self._warming_up |= set(_zero_by_design(snapshot)) - self._seen
-        self._seen.update(snapshot.rows)
+        if not self._seen.issuperset(snapshot.rows):
+            self._warming_up |= set(_zero_by_design(snapshot)) - self._seen
+            self._seen.update(snapshot.rows)
         scores: dict[LayerCheck, list[Score]] = {check: [] for check in CHECKS}
         for score in (*self._of_values(snapshot), *self._of_gradients(snapshot)):
             scores[score.check].append(score)
         scores[UPDATE] += _of_updates(snapshot)
         for check, each in scores.items():
             source = next((score for score in each if score.severity >= 1 and check.spreads), None)
-            each.sort(key=lambda score: (score is not source, -score.severity))
+            each.sort(key=attrgetter("severity"), reverse=True)
+            if source is not None:
+                each.sort(key=lambda score: score is not source)
         # The sort is stable, so the alarming checks keep the order of cause and effect.
         return sorted(filter(None, scores.values()), key=lambda each: -min(each[0].severity, 1))
 
@@ -142,14 +148,16 @@ def format_losses(snapshot: Snapshot) -> dict[str, list[tuple[float, Key]]]:
         if row.precision is not None and row.precision.losses and key not in noise
     }
     return {
-        name: sorted(((each[i], key) for key, each in shares.items()), key=lambda pair: -pair[0])
+        name: sorted(
+            [(each[i], key) for key, each in shares.items()], key=itemgetter(0), reverse=True
+        )
         for i, name in enumerate(FORMAT_LOSSES if shares else ())
     }
 
 
 def _score(check: LayerCheck, key: Key, value: float, weight: float = 1) -> Score:
     """A `weight` below 1 lowers the severity, as if the value were that much smaller."""
-    return Score(check, key, value, check.severity(value * min(weight, 1)))
+    return Score(check, key, value, check.severity(value * weight if weight < 1 else value))
 
 
 def _of_updates(snapshot: Snapshot) -> Iterator[Score]:
@@ -185,14 +193,14 @@ def _zero_by_design(snapshot: Snapshot) -> Iterator[Key]:
 
 def _rounding_noise(snapshot: Snapshot) -> set[Key]:
     """The gradients that are zero but for rounding, as that of a bias before a batch norm."""
-    gradients = [item for item in snapshot.statistics() if item[0].kind == GRADIENTS]
-    matrices = {key.layer: rms(stats) for key, row, stats in gradients if row.is_matrix}
+    gradients = [(k, r, rms(stats)) for k, r, stats in snapshot.statistics() if k.kind == GRADIENTS]
+    matrices = {key.layer: size for key, row, size in gradients if row.is_matrix}
     # A layer whose matrix is frozen is held against the whole model.
-    largest = max((rms(stats) for _, _, stats in gradients), default=0)
+    largest = max((size for _, _, size in gradients), default=0)
     frozen = {key.layer for key, row in snapshot.of_kind(WEIGHTS) if row.is_matrix}
     matrices = dict.fromkeys(frozen, largest) | matrices
     return {
         key
-        for key, row, stats in gradients
-        if not row.is_matrix and rms(stats) < _NOISE * matrices.get(key.layer, 0)
+        for key, row, size in gradients
+        if not row.is_matrix and size < _NOISE * matrices.get(key.layer, 0)
     }

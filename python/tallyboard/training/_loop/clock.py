@@ -71,7 +71,8 @@ class Clock:
             self.is_guessing &= not was_announced
             self.repeat_was_batch = None if self.is_guessing else was_announced
         else:
-            self.is_guessing, self.previous_step = not was_announced, last
+            self.is_guessing = not was_announced
+            self.previous_step = last
             if last is not None:
                 self._stride = step - last
         self.coming = step + self._stride if self.is_guessing else step

@@ -1,6 +1,7 @@
 """The overview's tables, in the Markdown that TensorBoard renders."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from tallyboard._snapshot.rows import ACTIVATIONS, GRADIENTS, WEIGHTS, Key
 from tallyboard.training._checks.layers import Score
@@ -12,6 +13,7 @@ _WORST_FEW = 3
 _PARTS = {ACTIVATIONS: "output", WEIGHTS: "weights", GRADIENTS: "gradient"}
 
 
+@lru_cache(maxsize=1024)
 def escaped(text: str) -> str:
     """Text that Markdown and HTML show as it is, also in a table's cell."""
     printable = (each if each.isprintable() else "?" for each in text)

@@ -1,5 +1,6 @@
 """The few tags that say which layer to look at."""
 
+from itertools import chain
 from typing import Any
 
 from tallyboard._snapshot.rows import Key
@@ -56,8 +57,8 @@ class Overview:
         }
         for scores in ranked:
             if (check := scores[0].check) is not layers.NOT_FINITE:
-                worst = max((score.value for score in scores), key=check.severity)
-                values[f"worst_{check.name}"] = float(worst)
+                worst = max if check.limit > check.usual else min
+                values[f"worst_{check.name}"] = float(worst([score.value for score in scores]))
         if losses := layers.format_losses(snapshot):
             values["number_formats"] = markdown.number_formats(losses)
             values |= {f"worst_share_{name}": shares[0][0] for name, shares in losses.items()}
@@ -65,14 +66,13 @@ class Overview:
 
     def _picture(self, snapshot: Snapshot, ranked: list[list[Score]], hides_source: bool) -> Any:
         of_rows: dict[Key, float] = {}
-        for score in (each for scores in ranked for each in scores):
-            if score.severity >= of_rows.setdefault(score.key, 0):
-                of_rows[score.key] = score.severity
+        for _, key, _, severity, _ in chain.from_iterable(ranked):
+            if severity > of_rows.setdefault(key, 0):
+                of_rows[key] = severity
         column: dict[str, float] = {}
         for key in self._keys:
-            if key in of_rows:
-                layer = key.layer
-                column[layer] = max(column.get(layer, 0), of_rows[key])
+            if key in of_rows and of_rows[key] > column.get(layer := key.layer, -1):
+                column[layer] = of_rows[key]
         self._add_column(snapshot.step, column)
         first = ranked[0][0]
         if hides_source:

@@ -1,6 +1,6 @@
 """What a Monitor asks of the probes of its model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tallyboard import _native
@@ -41,6 +41,12 @@ class Probes:
     has_recorder = False
     # Whether the flight recorder could be used.
     has_layers = False
+    # Whether `start_batch` and `end_batch` have anything to do. They would run at every step.
+    follows_every_batch = False
+
+    def __init__(self) -> None:
+        # Gives the learning rates that were used since the last call.
+        self.take_rates: Callable[[], LaterRates] = lambda: None
 
     def attach(self) -> None:
         """Adds the hooks that stay until `close`."""
@@ -49,11 +55,10 @@ class Probes:
         """Prepares for the coming batch: adds the hooks for what will be due, and no others."""
 
     def start_batch(self, step: int, clock: Clock) -> None:
-        """Takes an announcement, before the clock does. Runs at every step."""
+        """Takes an announcement, before the clock does."""
 
-    def end_batch(self, step: int) -> LaterRates:
-        """Takes a report, and returns the rates that were used since the last one."""
-        return None
+    def end_batch(self, step: int, rates: LaterRates) -> None:
+        """Takes a report."""
 
     def forget_forward(self) -> None:
         """Drops what was seen of a forward pass that no training report belongs to."""

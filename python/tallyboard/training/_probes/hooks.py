@@ -138,5 +138,7 @@ def _see_and_call(see: Callable[[Any], None], call: Any, /, *args: Any, **kwargs
 
 
 def _call_and_see(see: Callable[[Any], None], call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _see_output(see, None, args, output := call(*args, **kwargs))
+    output = call(*args, **kwargs)
+    if not is_recording():
+        unobserved(see, output)
     return output

@@ -12,7 +12,7 @@ import numpy as np
 from tallyboard import _native
 from tallyboard._errors import OnceWarner, attempt, is_refusal, named
 from tallyboard._histogram import bins, device
-from tallyboard._histogram.reducer import Reducer
+from tallyboard._histogram.reducer import Outcome, Reducer
 from tallyboard._input import arrays, tensors
 from tallyboard._snapshot.rows import Key, Row
 from tallyboard.training._probes import precision
@@ -40,57 +40,66 @@ class Measurement:
         self._reads_in_place = backend is not device.DeviceReducer
         self._reducer = backend()
         # None for a tensor that the reducer has.
-        self._outcomes: dict[Key, Row | Exception | None] = {}
-        # For each of those, whether it gets a histogram, and what adds the overview's measures.
+        self._outcomes: dict[Key, _native.Measured | Exception | None] = {}
+        self._channels: dict[Key, int] = {}
+        # For each tensor that the reducer has, whether it gets a histogram, and what completes it.
         self._unfinished: dict[Key, tuple[bool, Callable[[Row], None] | None]] = {}
 
     def add(self, values: Mapping[Key, Any], request: Request) -> None:
         """Starts on each value that is not None. The caller may change the values afterwards."""
-        borrowed, others = {}, {}
+        rule, wants_precision, axis = request
+        jobs, channels, others = {}, {}, {}
         for key, each in values.items():
             if each is None:
                 continue
             self._outcomes[key] = None
+            # A plain tensor has floats, and is dense.
             array = _native.Array.of_plain_tensor(each) if self._reads_in_place else None
+            has_precision = wants_precision
             if array is None:
                 each = with_both_parts(each)
-                array = _borrowed(key, each) if self._reads_in_place else None
-            if array is None:
-                others[key] = each
-            else:
-                borrowed[key] = array, request.rule, *precision.asked_of(each, *request[1:])
-        if borrowed:
-            self._measure_in_place(borrowed, values)
+                if not self._reads_in_place or (array := _borrowed(key, each)) is None:
+                    others[key] = each
+                    continue
+                has_precision = wants_precision and precision.is_float(each)
+            if has_precision and axis is not None:
+                channels[key] = precision.channel_count(each, axis)
+            jobs[key] = array, rule, has_precision, axis if channels.get(key) else None
+        for key, found in zip(jobs, _native.measure([*jobs.values()]) if jobs else (), strict=True):
+            if isinstance(found, Exception) and not is_refusal(found):
+                raise named(key.tag, found)
+            self._outcomes[key] = found
+        self._channels |= channels
         if others:
             self._submit(others, request)
 
     def take(self) -> Outcomes:
         """Waits for the devices. Of a key that was added twice, the later row is given."""
-        outcomes, unfinished = self._outcomes, self._unfinished
-        self._outcomes, self._unfinished = {}, {}
-        for key, reduced in self._reducer.outcomes().items():
-            if isinstance(reduced, Exception):
-                outcomes[key] = reduced
-                continue
-            has_histogram, complete = unfinished[key]
-            row = outcomes[key] = Row(stats=reduced.stats)
-            row.histogram = reduced if has_histogram else None
-            if complete is not None:
-                complete(row)
-        return {key: outcome for key, outcome in outcomes.items() if outcome is not None}
+        outcomes, reduced = {}, self._reducer.outcomes()
+        for key, found in self._outcomes.items():
+            if found is not None:
+                outcomes[key] = found if isinstance(found, Exception) else self._row(key, found)
+            elif key in reduced:
+                outcomes[key] = self._finished(key, reduced[key])
+        self._outcomes, self._channels, self._unfinished = {}, {}, {}
+        return outcomes
 
-    def _measure_in_place(self, jobs: dict[Key, Any], values: Mapping[Key, Any]) -> None:
-        for (key, job), found in zip(jobs.items(), _native.measure([*jobs.values()]), strict=True):
-            if isinstance(found, Exception):
-                if not is_refusal(found):
-                    raise named(key.tag, found)
-                self._outcomes[key] = found
-                continue
-            row = self._outcomes[key] = Row(stats=found.stats, histogram=found.histogram)
-            if found.magnitudes is not None:
-                row.precision = precision.from_counts(*found.magnitudes)
-            if found.channels is not None:
-                row.channels = precision.from_peaks(values[key].size(job[-1]), *found.channels)
+    def _row(self, key: Key, found: _native.Measured) -> Row:
+        row = Row(stats=found.stats, histogram=found.histogram)
+        if (counts := found.magnitudes) is not None:
+            row.precision = precision.from_counts(*counts)
+        if (peaks := found.channels) is not None:
+            row.channels = precision.from_peaks(self._channels[key], *peaks)
+        return row
+
+    def _finished(self, key: Key, reduced: Outcome) -> Row | Exception:
+        if isinstance(reduced, Exception):
+            return reduced
+        has_histogram, complete = self._unfinished[key]
+        row = Row(stats=reduced.stats, histogram=reduced if has_histogram else None)
+        if complete is not None:
+            complete(row)
+        return row
 
     def _submit(self, values: Mapping[Key, Any], request: Request) -> None:
         rule = request.rule or bins.STATISTICS

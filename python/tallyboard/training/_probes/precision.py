@@ -39,11 +39,17 @@ Known: TypeAlias = Mapping[Key, _native.Statistics]
 _Later: TypeAlias = Callable[[], list[float]]
 
 
-def asked_of(values: Any, precision: bool, axis: int | None) -> tuple[bool, int | None]:
-    """Whether these values get the measures of precision, and the axis of their channels."""
-    if not (precision and _is_float(values)):
-        return False, None
-    return True, axis if axis is not None and _has_channels(values, axis) else None
+def is_float(values: Any) -> bool:
+    """Whether a tensor or an array has floats, and so gets these measures."""
+    return values.is_floating_point() if tensors.is_tensor(values) else "float" in values.dtype.name
+
+
+def channel_count(tensor: Tensor, axis: int) -> int:
+    """How many channels a dense tensor has. Zero if they are too few or too short to judge."""
+    if len(shape := tensor.shape) < 2 or tensor.itemsize == 1:
+        return 0
+    count = shape[axis]
+    return count if _LEAST_CHANNELS <= count <= math.prod(shape) // _LEAST_VALUES_A_CHANNEL else 0
 
 
 def from_counts(
@@ -100,10 +106,10 @@ def _start(
     if (floats := _floats(values)) is None:
         return None
     counts = _on_device_if_it_fits(_counts, floats, stats)
-    if axis is None or not _has_channels(floats, axis):
+    if axis is None or not (_is_dense(floats) and (count := channel_count(floats, axis))):
         return partial(_complete, counts)
     peaks = _on_device_if_it_fits(_peaks, floats, axis)
-    return partial(_complete, counts, peaks=peaks, channels=floats.size(axis))
+    return partial(_complete, counts, peaks=peaks, channels=count)
 
 
 def _complete(counts: _Later, row: Row, peaks: _Later | None = None, channels: int = 0) -> None:
@@ -121,13 +127,9 @@ def _on_device_if_it_fits(measure: Callable[..., list[Any]], values: Any, detail
     return [float(each) for each in measure(values, detail)].copy
 
 
-def _is_float(values: Any) -> bool:
-    return values.is_floating_point() if tensors.is_tensor(values) else "float" in values.dtype.name
-
-
 def _floats(values: Any) -> Any:
     """The values, prepared, if they are floats and there are any."""
-    if values is None or not _is_float(values := arrays.prepared(values)):
+    if values is None or not is_float(values := arrays.prepared(values)):
         return None
     if not tensors.is_tensor(values):
         return values if values.size else None
@@ -181,12 +183,6 @@ def _magnitudes(tensor: Tensor) -> Iterator[Tensor]:
     torch = sys.modules["torch"]
     kind = torch.float64 if tensor.dtype is torch.float64 else torch.float32
     return (piece.to(kind, copy=True).abs_() for piece in arrays.split(tensor, _PIECE_ELEMENTS))
-
-
-def _has_channels(values: Any, axis: int) -> bool:
-    if not (_is_dense(values) and values.ndim > 1 and values.element_size() > 1):
-        return False
-    return bool(_LEAST_CHANNELS <= values.size(axis) <= values.numel() // _LEAST_VALUES_A_CHANNEL)
 
 
 def _peaks(tensor: Tensor, axis: int) -> list[Any]:

@@ -19,6 +19,7 @@ class PytreeProbes(Probes):
     """Measures the arrays of a pytree, or of the one that a function returns, as weights."""
 
     def __init__(self, model: Any, options: ProbeOptions, warner: OnceWarner) -> None:
+        super().__init__()
         self._is_function = inspect.isroutine(model) or isinstance(model, partial)
         self._model, self._options, self._warner = model, options, warner
         self._logged: list[weakref.ref[Any]] = []

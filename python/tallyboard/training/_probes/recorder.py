@@ -96,8 +96,12 @@ class Recorder:
         """Takes one call of a layer."""
         if self.paused or not hooks.makes_gradients() or hooks.is_recomputed():
             return
-        array = _native.Array.of_plain_tensor(tensor)
-        size = attempt(name, sizes.of_output, tensor) if array is None else sizes.of_array(array)
+        # Python is slow between two layers, whose data has just pushed it out of the caches.
+        if (array := _native.Array.of_plain_tensor(tensor)) is not None:
+            largest, norm, count = _native.size_of(array)
+            size: Any = (norm, largest, count) if count else None
+        else:
+            size = attempt(name, sizes.of_output, tensor)
         if isinstance(size, tuple):
             self._unreported.add_output(name, size)
 

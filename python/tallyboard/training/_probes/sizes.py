@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -24,17 +25,12 @@ def of_output(tensor: Tensor) -> LaterSize | None:
     """The 2-norm, the largest magnitude and the number of values, if there are any."""
     tensor = with_both_parts(tensors.unwrapped(tensor))
     if (array := arrays.borrow(tensor)) is not None:
-        return of_array(array)
+        largest, norm, count = _native.size_of(array)
+        return (norm, largest, count) if count else None
     if not _has_norm(tensor) or not tensor.numel():
         return None
-    wide, norm = _accumulator(tensor), torch.linalg.vector_norm
-    return norm(tensor, dtype=wide), norm(tensor, math.inf, dtype=wide), tensor.numel()
-
-
-def of_array(array: _native.Array) -> LaterSize | None:
-    """`of_output`, on the host."""
-    largest, norm, count = _native.size_of(array)
-    return (norm, largest, count) if count else None
+    norm_of = partial(torch.linalg.vector_norm, tensor, dtype=_accumulator(tensor))
+    return norm_of(), norm_of(math.inf), tensor.numel()
 
 
 def joined(first: LaterSize, second: LaterSize) -> LaterSize:

@@ -55,6 +55,8 @@ class TorchProbes(Probes):
             if options.writes:
                 self._forward = ForwardProbes(root, self._layers, options, warner)
         self.has_recorder, self.has_layers = self._recorder is not None, root is not None
+        self.follows_every_batch = self.has_recorder or self._optimizers.may_change
+        self.take_rates = self._optimizers.take_rates
 
     def __del__(self) -> None:
         # For a Monitor that was never closed. The hooks stay: torch may be iterating over them now.
@@ -88,7 +90,7 @@ class TorchProbes(Probes):
             self._parameters.rest()
 
     def start_batch(self, step: int, clock: Clock) -> None:
-        """Takes an announcement, before the clock does. Runs at every step."""
+        """Takes an announcement, before the clock does."""
         if self._optimizers.may_change:
             self._optimizers.follow()
         if self._recorder is None:
@@ -99,15 +101,13 @@ class TorchProbes(Probes):
             self._recorder.forget()
         unobserved(self._follow_model)
 
-    def end_batch(self, step: int) -> LaterRates:
-        """Takes a report, and returns the rates that were used since the last one."""
-        rates = self._optimizers.take_rates()
+    def end_batch(self, step: int, rates: LaterRates) -> None:
+        """Takes a report."""
         if self._recorder is not None:
             unobserved(self._record, self._recorder, step, rates)
         # The report still needs the probe of an optimizer that was replaced after its step.
         if self._optimizers.may_change and not self._optimizers.have_updates:
             self._optimizers.follow()
-        return rates
 
     def forget_forward(self) -> None:
         """Drops what was seen of a forward pass that no training report belongs to."""

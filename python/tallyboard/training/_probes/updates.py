@@ -177,5 +177,5 @@ class UpdateProbe(StepHooks):
         return None
 
     def _owned(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-        own = set(map(id, self.own_parameters()))
+        own = {*map(id, self.own_parameters())}
         return {name: p for name, p in parameters.items() if id(p) in own}
