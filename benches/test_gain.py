@@ -10,7 +10,7 @@ import itertools
 import os
 import statistics
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -23,6 +23,7 @@ import tallyboard
 
 from harness import data
 from harness.scale import TINY, scaled
+from harness.training import EVERY_STEP, RARELY, Training, with_monitor
 from harness.turns import in_turns
 from harness.writers import settings
 
@@ -46,14 +47,21 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="module")
-def baseline():
-    """The other package, imported beside this one."""
+@contextmanager
+def importing_baseline():
+    """In this block, `tallyboard` names the other package."""
     others = {name: m for name, m in sys.modules.items() if name.partition(".")[0] != "tallyboard"}
     with (
         mock.patch.dict(sys.modules, others, clear=True),
         mock.patch.object(sys, "path", [str(Path(BASELINE).parents[1]), *sys.path]),
     ):
+        yield
+
+
+@pytest.fixture(scope="module")
+def baseline():
+    """The other package, imported beside this one."""
+    with importing_baseline():
         package = importlib.import_module("tallyboard")
     assert Path(package._native.__file__).samefile(BASELINE)
     return package
@@ -144,3 +152,28 @@ def test_layers_on_all_threads(baseline, note, tmp_path):
         }
         compare("GPT-2-shaped model, a call for each tensor", log_model, 21)
         compare("The same after a matmul", log_model, 21, lambda _: square @ square)
+
+
+@pytest.mark.parametrize(
+    ("label", "options", "rounds"),
+    [
+        ("Histograms, statistics and the overview", EVERY_STEP, 80),
+        ("The flight recorder", {"flight_recorder": 100, **RARELY}, 160),
+    ],
+    ids=["everything", "recorder"],
+)
+def test_time_that_the_monitor_adds(note, tmp_path, label, options, rounds):
+    with ExitStack() as closing:
+        steps = {"plain": Training().step}
+        steps["new"] = with_monitor(Training(), tmp_path / "new", closing, **options)
+        steps["new"]()  # Libraries that are first imported in the block below would be lost.
+        with importing_baseline():
+            kind = importlib.import_module("tallyboard.training").Monitor
+            steps["old"] = with_monitor(Training(), tmp_path / "old", closing, kind, **options)
+        seconds = in_turns(steps, scaled(rounds, 1))
+    step = statistics.median(plain := seconds["plain"])
+    old, new = (statistics.median(np.subtract(seconds[name], plain)) for name in ("old", "new"))
+    note(
+        f"\n{label}: {new * 1e3:.1f} ms ({new / step:.1%}) added to a step of {step * 1e3:.0f} ms; "
+        f"the baseline adds {old * 1e3:.1f} ms ({old / step:.1%})"
+    )

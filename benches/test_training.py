@@ -7,59 +7,20 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from torch import nn
 
 from tallyboard.training import Monitor
 
 from harness.scale import scaled
+from harness.training import EVERY_STEP, RARELY, Training, with_monitor
 from harness.writers import OURS, open_writer
 
-VOCABULARY, WIDTH, LAYERS, BATCH, LENGTH = 1024, 256, 4, 8, 32
 ROUNDS, WARM_UP = scaled(40, 1), scaled(3, 0)
 FLOOR = 15
-RARELY = {"summary_interval": 10**9, "distribution_interval": 10**9}
 IDLE_LIMIT = 5e-6
 NOT_HISTOGRAMS = (
     *("learning_rates", "batch_size", "speed", "memory"),
     *("weight_statistics", "gradient_norms", "update_ratios", "overview"),
 )
-
-
-class Training:
-    """A small transformer that learns to copy its input."""
-
-    def __init__(self, backend=None):
-        torch.manual_seed(0)
-        layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True)
-        self.model = nn.Sequential(
-            nn.Embedding(VOCABULARY, WIDTH),
-            nn.TransformerEncoder(layer, LAYERS),
-            nn.Linear(WIDTH, VOCABULARY),
-        )
-        if backend is not None:
-            self.model = torch.compile(self.model, backend=backend, fullgraph=True)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
-        self.steps = 0
-
-    def step(self):
-        self.steps += 1
-        tokens = torch.randint(VOCABULARY, (BATCH, LENGTH))
-        self.optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(self.model(tokens).flatten(0, 1), tokens.flatten())
-        loss.backward()
-        self.optimizer.step()
-        return loss
-
-
-def with_monitor(training, directory, closing, **options):
-    monitor = Monitor(directory, training.model, training.optimizer, **options)
-    closing.enter_context(monitor)
-
-    def step():
-        loss = training.step()
-        monitor.on_batch_end(training.steps, {"loss": loss})
-
-    return step
 
 
 def with_torch_writer(training, closing):
@@ -114,19 +75,18 @@ def report(note, title, seconds):
 
 
 def test_step_with_all_histograms(tmp_path, note):
-    every_step = {"summary_interval": 1, "distribution_interval": 1}
     with ExitStack() as closing:
         variants = {
             "no logging": Training().step,
             OURS: with_monitor(
-                Training(), tmp_path / "histograms", closing, skip=NOT_HISTOGRAMS, **every_step
+                Training(), tmp_path / "histograms", closing, skip=NOT_HISTOGRAMS, **EVERY_STEP
             ),
             "torch": with_torch_writer(Training(), closing),
             f"{OURS}, all statistics too": with_monitor(
-                Training(), tmp_path / "statistics", closing, skip=["overview"], **every_step
+                Training(), tmp_path / "statistics", closing, skip=["overview"], **EVERY_STEP
             ),
             f"{OURS}, and the overview": with_monitor(
-                Training(), tmp_path / "all", closing, **every_step
+                Training(), tmp_path / "all", closing, **EVERY_STEP
             ),
         }
         seconds = interleaved(variants)
@@ -142,7 +102,7 @@ def test_flight_recorder(tmp_path, note):
     with ExitStack() as closing:
         recorded = with_monitor(Training(), tmp_path, closing, flight_recorder=100, **RARELY)
         seconds = interleaved({"no logging": Training().step, "recorded": recorded}, 4 * ROUNDS)
-    report(note, "Flight recorder (target 5%)", seconds)
+    report(note, "Flight recorder (target 3%)", seconds)
 
 
 @pytest.mark.timeout(1200)
