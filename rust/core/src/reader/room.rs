@@ -28,7 +28,11 @@ pub fn require_room(bytes: usize) -> Result<()> {
         SINCE_CHECK.set(since_check + OVERHEAD);
         return Ok(());
     }
-    black_box(try_with_capacity::<u8>(bytes.saturating_add(MARGIN))?);
+    let mut trial = black_box(try_with_capacity::<u8>(bytes.saturating_add(MARGIN))?);
+    // Once glibc has freed a large block, it keeps blocks of that size in its heap. The columns
+    // would then be copied as they grow, so the block is made small first.
+    trial.shrink_to(1);
+    black_box(trial);
     SINCE_CHECK.set(0);
     Ok(())
 }
