@@ -387,7 +387,17 @@ fn uneven_edges_of_any_spacing() {
         f64::INFINITY,
     ];
     let all = [f64::NEG_INFINITY, f64::INFINITY];
-    for edges in [&cubes[..], &crowded, &vast, &all, &[0.5, 0.5]] {
+    let tiny = [1e-35, 1e-310].map(|unit| cubes.iter().map(|e| e * unit).collect::<Vec<_>>());
+    for edges in [
+        &cubes[..],
+        &crowded,
+        &vast,
+        &all,
+        &[0.5, 0.5],
+        &[0.0, 0.0],
+        &tiny[0],
+        &tiny[1],
+    ] {
         check_around(edges, Rule::Edges(edges));
         check_f32(&bell(70_003, 20, &SPECIAL), &[Rule::Edges(edges)]);
     }

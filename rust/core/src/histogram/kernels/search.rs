@@ -21,12 +21,16 @@ const VALUES_PER_CELL: usize = 4;
 const AT_ONCE: usize = 8;
 /// How many values have their cells found at a time.
 const RUN: usize = 256;
+/// Edges that are all smaller than this are magnified, or float32 might not tell them apart.
+const TINY: f64 = 1e-30;
 
 pub(in crate::histogram) struct Search {
     /// The first value of each bucket and the first past the last, then NaN as far as a search can
     /// reach. A value's *rank* is how many of these are at most that value.
     bounds: Bounds,
     highest_rank: usize,
+    /// What float64 values are multiplied by before their cells are found.
+    zoom: Option<f64>,
     grid: Grid,
     /// The lowest rank in each cell.
     ranks: Vec<u32>,
@@ -98,9 +102,12 @@ impl Search {
                 .chain([past_last])
         };
 
+        let largest = edges[0].abs().max(edges[bins].abs());
+        let zoom = (!single && largest < TINY).then(|| largest.recip().min(f64::MAX));
+        let narrowed = |edge: f64| zoom.map_or(edge, |zoom| edge * zoom) as f32;
         let mut finite = edges
             .iter()
-            .map(|&edge| edge as f32)
+            .map(|&edge| narrowed(edge))
             .filter(|edge| edge.is_finite());
         let low = finite.next().unwrap_or(0.0);
         let high = finite.next_back().unwrap_or(low);
@@ -116,7 +123,7 @@ impl Search {
 
         let last_cell = grid.cell(high) as usize;
         let mut ranks = try_filled(0_u32, last_cell + 1)?;
-        bounds().for_each(|bound| ranks[last_cell.min(grid.cell(bound as f32) as usize)] += 1);
+        bounds().for_each(|bound| ranks[last_cell.min(grid.cell(narrowed(bound)) as usize)] += 1);
         let (mut earlier, mut fullest) = (0, 1);
         for rank in &mut ranks {
             fullest = fullest.max(*rank);
@@ -131,6 +138,7 @@ impl Search {
         Ok(Self {
             bounds: padded,
             highest_rank: edges.len(),
+            zoom,
             grid,
             ranks,
             first_stride,
@@ -154,8 +162,14 @@ impl Search {
         };
         let mut cells = [0; RUN];
         for run in block.chunks(RUN) {
-            dispatch!(level, _simd => for (cell, value) in cells.iter_mut().zip(run) {
-                *cell = grid.cell(value.to_f32()).min(last_cell);
+            let places = cells.iter_mut().zip(run);
+            dispatch!(level, _simd => match self.zoom {
+                None => for (cell, value) in places {
+                    *cell = grid.cell(value.to_f32()).min(last_cell);
+                },
+                Some(zoom) => for (cell, &value) in places {
+                    *cell = grid.cell((value.into() * zoom) as f32).min(last_cell);
+                },
             });
             // The rest is built without AVX2, whose gathers are slower than plain loads.
             let (groups, tail) = run.as_chunks::<AT_ONCE>();
