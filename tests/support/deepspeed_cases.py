@@ -50,5 +50,6 @@ INCOMPLETE = {
     "nothing of DeepSpeed's": Case(2, given=("model", "optimizer")),
     "Muon": Case(2, has_muon=True),
     "only the model": Case(3, given=("model",)),
+    "only our own parts, in 16 bits": Case(0, torch.bfloat16, given=("model", "optimizer")),
 }
 CASES = COMPLETE | INCOMPLETE

@@ -35,6 +35,19 @@ def is_optimizer(optimizer: object) -> bool:
     return isinstance(optimizer, _loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
 
 
+def is_stepped_by_wrapper(module: Any) -> bool:
+    """Whether an engine has taken this model, and steps it with a wrapper of the optimizer.
+
+    Stage 0 leaves no mark on the parameters. The only way to the engine is through its hook.
+    """
+    hooks = module._forward_pre_hooks.values()
+    theirs = [
+        hook for hook in hooks if getattr(hook, "__module__", "") == "deepspeed.runtime.engine"
+    ]
+    held = [cell.cell_contents for hook in theirs for cell in getattr(hook, "__closure__", 0) or ()]
+    return any(is_optimizer(optimizer_of(each)) for each in held)
+
+
 def has_partitioned_gradient(parameter: Tensor) -> bool:
     """Whether ZeRO keeps this parameter's gradient, in any stage from 1 on."""
     return is_partitioned(parameter) or hasattr(parameter, "_hp_mapping")

@@ -102,11 +102,11 @@ class ParameterProbes:
                 row.update_ratio, row.topics = ratio, row.topics | topics
 
     def _misses_deepspeed(self, due: Topics) -> bool:
-        """Whether ZeRO trains the model behind the optimizer that was given. That has a warning."""
+        """Whether DeepSpeed steps the model with another optimizer than ours. Warns if so."""
         parameters, optimizers = self._parameters, self._optimizers
-        if due and "deepspeed" in sys.modules and not parameters.are_under_zero:
+        if due and "deepspeed" in sys.modules and not parameters.are_deepspeeds:
             parameters.current()
-        if not parameters.are_under_zero or optimizers.are_deepspeeds:
+        if not parameters.are_deepspeeds or optimizers.are_deepspeeds:
             return False
         optimizers.close()
         if parameters.writes and due & (OF_UPDATES | OF_WEIGHTS):

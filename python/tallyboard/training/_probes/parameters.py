@@ -36,7 +36,7 @@ class Parameters:
         self.writes = options.writes
         self._structure: model.Structure | None = None
         # These four are as `current` last found them.
-        self.are_sharded = self.are_under_zero = False
+        self.are_sharded = self.are_deepspeeds = False
         self.devices: list[torch.device] | None = None
         self.matrices: set[str] = set()
 
@@ -100,7 +100,9 @@ class Parameters:
 
     def _without_partitioned(self, found: dict[str, Any]) -> dict[str, Tensor]:
         """The parameters of ZeRO's stage 3 are read by the probe of its optimizer."""
-        self.are_under_zero = any(map(deepspeed_tensors.has_partitioned_gradient, found.values()))
+        self.are_deepspeeds = any(map(deepspeed_tensors.has_partitioned_gradient, found.values()))
+        if self._root is not None:
+            self.are_deepspeeds |= deepspeed_tensors.is_stepped_by_wrapper(self._root)
         partitioned = {name: p for name, p in found.items() if deepspeed_tensors.is_partitioned(p)}
         self.matrices |= {name for name, p in partitioned.items() if len(p.ds_shape) > 1}
         return {name: p for name, p in found.items() if name not in partitioned}
