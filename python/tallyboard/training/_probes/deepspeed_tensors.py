@@ -44,7 +44,9 @@ def is_stepped_by_wrapper(module: Any) -> bool:
     theirs = [
         hook for hook in hooks if getattr(hook, "__module__", "") == "deepspeed.runtime.engine"
     ]
-    held = [cell.cell_contents for hook in theirs for cell in getattr(hook, "__closure__", 0) or ()]
+    held = [
+        cell.cell_contents for hook in theirs for cell in getattr(hook, "__closure__", ()) or ()
+    ]
     return any(is_optimizer(optimizer_of(each)) for each in held)
 
 
