@@ -278,12 +278,11 @@ def test_an_optimizer_that_moves_the_weights_before_its_closure(tmp_path):
     class Peeking(torch.optim.Optimizer):
         """Takes the gradient a little away from the weights, as SAM does."""
 
-        @torch.no_grad()
         def step(self, closure):
             [weight] = self.param_groups[0]["params"]
-            weight += 100
+            weight.data += 100
             closure()
-            weight -= 101
+            weight.data -= 101
 
     model = nn.Linear(1, 1, bias=False)
     model.weight.data.fill_(10)
@@ -293,3 +292,12 @@ def test_an_optimizer_that_moves_the_weights_before_its_closure(tmp_path):
             optimizer.step(lambda: None)
             monitor.on_batch_end(step, {})
     assert logged(tmp_path)["update_ratio/weight"] == pytest.approx({1: 1 / 8, 2: 1 / 7})
+
+
+def test_a_lazy_layer_that_gets_its_values_in_the_closure(tmp_path):
+    model = nn.Sequential(nn.LazyLinear(4), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Monitor(tmp_path, model, optimizer) as monitor:
+        optimizer.step(lambda: model(torch.randn(2, 3)).sum().backward())
+        monitor.on_batch_end(0, {})
+    assert names_below(logged(tmp_path), "update_ratio") == [n for n, _ in model.named_parameters()]

@@ -101,6 +101,7 @@ def output(size=1.0, zeros=0.0, dead=0.0, outlier=1.0, **fields):
             [("update_ratio", "b")],
         ),
         ({"weights": {"bias": row(update_ratio=9)}}, []),
+        ({"gradients": {"lora.B": row(is_matrix=True), "lora.A": row(0, is_matrix=True)}}, []),
         (
             {"gradients": {"b": row(is_matrix=True), "a": row(0, is_matrix=True), "c": row(0)}},
             [("vanishing_gradient", "a")],
@@ -169,6 +170,11 @@ CLEAN = forward(0, 1, 1, weights=1, loss=1.0), None
         ([CLEAN, (forward(9, 1, NAN), 8)], ["activations/b"]),
         ([CLEAN, (forward(9, 1, NAN, is_trained=False), 8)], ["loss"]),
         ([CLEAN, (snapshot(8, {"loss": NAN}), 7), (forward(9, 1, NAN), 8)], ["loss"]),
+        ([(snapshot(8, {"nll": NAN}), 7), (forward(9, 1, NAN, loss=None), 8)], ["nll"]),
+        (
+            [CLEAN, (snapshot(8, {"precision": NAN}), 7), (forward(9, 1, NAN), 8)],
+            ["precision", "activations/b"],
+        ),
         ([CLEAN, (backward(9, NAN, NAN, 1.0), 8)], ["gradients/b.w"]),
         ([CLEAN, (backward(9, 1, NAN, 1.0), 8)], ["gradients/a.w"]),
         ([CLEAN, (backward(1, NAN, NAN, NAN), 0), (backward(2, NAN, NAN, NAN), 1)], ["loss"]),

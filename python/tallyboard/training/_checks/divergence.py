@@ -28,7 +28,7 @@ class Divergence:
     """
 
     def __init__(self, raises: bool, has_layers: bool, has_recorder: bool) -> None:
-        self.raises, self._has_recorder = raises, has_recorder
+        self.raises, self._has_recorder, self._has_loss = raises, has_recorder, False
         self._advice = _USE_RECORDER if has_layers and not has_recorder else ""
         self._faults: list[_Fault] = []
         # The subjects that get no further finding.
@@ -39,6 +39,7 @@ class Divergence:
         """Makes every fault new again, for training that has gone back to a checkpoint."""
         self.reported.clear()
         self._weights_are_reported = False
+        self._bad_losses: set[str] = set()
         # The last step whose tensors were all finite, and the first fault in training since then.
         self._clean_step: int | None = None
         self._spoiled_step: int | None = None
@@ -54,7 +55,9 @@ class Divergence:
         """Notes the faults of a training step. `previous_step` is the step reported before it."""
         step, tensors = snapshot.step, _tensor_faults(snapshot, "")
         metrics = _metric_faults(snapshot, "")
-        loss_is_bad = any(is_loss(fault.subject) for fault in metrics)
+        bad_losses = self._losses_among(metrics, snapshot)
+        self._bad_losses |= bad_losses
+        loss_is_bad = bool(bad_losses)
         if snapshot.rows:
             self.has_spread = bool(tensors) and not self._knows_source(
                 snapshot, next(iter(tensors)), loss_is_bad, previous_step
@@ -63,14 +66,15 @@ class Divergence:
             self._spoiled_step = step if self._spoiled_step is None else self._spoiled_step
         elif snapshot.rows:
             self._clean_step, self._spoiled_step = step, None
+        # The recorder adds the true source to the finding.
         hides_source = bool(tensors) and self.has_spread and not self._has_recorder
         if hides_source or not snapshot.of_kind(ACTIVATIONS):
             metrics = [
-                self._with_advice(each) if is_loss(each.subject) else each for each in metrics
+                self._with_advice(each) if each.subject in bad_losses else each for each in metrics
             ]
         if not hides_source:
             self._add([*tensors.values()], metrics)
-        elif loss_is_bad or any(map(is_loss, self.reported)):  # The loss has the one finding.
+        elif loss_is_bad or self._bad_losses & self.reported:  # The loss has the one finding.
             self._add([], metrics)
             self._weights_are_reported |= any(key.kind == WEIGHTS for key in tensors)
         else:
@@ -100,6 +104,14 @@ class Divergence:
         self._faults += [fault for fault in tensors if fault.kind == ACTIVATIONS]
         self._faults += metrics
         self._faults += [fault for fault in tensors if fault.kind != ACTIVATIONS]
+
+    def _losses_among(self, faults: list[_Fault], snapshot: Snapshot) -> set[str]:
+        """In a run where no metric's name says that it is the loss, any NaN may be the loss."""
+        self._has_loss = self._has_loss or any(map(is_loss, snapshot.metrics))
+        names = [fault.subject for fault in faults]
+        if self._has_loss:
+            return set(filter(is_loss, names))
+        return {name for name in names if snapshot.metrics[name] not in (math.inf, -math.inf)}
 
     def _with_advice(self, fault: _Fault) -> _Fault:
         return fault._replace(description=fault.description + self._advice)

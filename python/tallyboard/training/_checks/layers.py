@@ -176,7 +176,7 @@ def _zero_by_design(snapshot: Snapshot) -> Iterator[Key]:
     # A first update from zero is as large as its result.
     ratios = [row.update_ratio or 0 for row in snapshot.rows.values() if row.is_matrix]
     has_zero_layer = any(math.isclose(ratio, 1, rel_tol=1e-6) for ratio in ratios)
-    follows_zero_layer, gradients = False, []
+    follows_zero_layer, gradients, learning = False, [], set()
     for key, row, stats in snapshot.statistics():
         is_zero = stats.min == stats.max == 0 and not stats.not_finite
         if key.kind == ACTIVATIONS:
@@ -186,9 +186,12 @@ def _zero_by_design(snapshot: Snapshot) -> Iterator[Key]:
                 yield key
         elif key.kind == GRADIENTS and is_zero:
             gradients.append(key)
+        elif key.kind == GRADIENTS and row.is_matrix:
+            learning.add(key.layer)
         elif key.kind == WEIGHTS and is_zero:
             has_zero_layer |= row.is_matrix
-    yield from gradients if has_zero_layer else ()
+    # One module may hold both matrices of an adapter.
+    yield from (key for key in gradients if has_zero_layer or key.layer in learning)
 
 
 def _rounding_noise(snapshot: Snapshot) -> set[Key]:

@@ -30,6 +30,7 @@ class StepHooks(ABC):
         # A compiled optimizer step calls these outside its graph.
         self._untraced_before_step = torch.compiler.disable(self._before_step)
         self._untraced_after_step = torch.compiler.disable(self._after_step)
+        self._untraced_before_closure = torch.compiler.disable(self._enter_closure)
         self._untraced_after_closure = torch.compiler.disable(self._after_closure)
 
     def note_rates(self) -> None:
@@ -67,6 +68,9 @@ class StepHooks(ABC):
     @abstractmethod
     def _begin(self, has_closure: bool) -> None:
         """Called before the step."""
+
+    def _before_closure(self) -> None:  # noqa: B027
+        """Called just before the step's closure runs for the first time."""
 
     @abstractmethod
     def _on_closure(self) -> None:
@@ -111,11 +115,16 @@ class StepHooks(ABC):
         return args, kwargs
 
     def _run_closure(self, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
         # The first gradients are those of the weights before the step. L-BFGS asks for more.
-        if self._is_stepping and not self._has_read_gradients:
+        if is_first := self._is_stepping and not self._has_read_gradients:
+            self._untraced_before_closure()
+        loss = closure(*args, **kwargs)
+        if is_first:
             self._untraced_after_closure()
         return loss
+
+    def _enter_closure(self) -> None:
+        unobserved(self._before_closure)
 
     def _after_closure(self) -> None:
         unobserved(self._on_closure)

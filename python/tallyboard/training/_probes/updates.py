@@ -58,8 +58,8 @@ class UpdateProbe(StepHooks):
         self._under_way: Update | None = None
         self._finished: Update | None = None
         self._before: WeightsBefore | None = None
-        # How often each parameter had been changed when a step with a closure began.
-        self._versions: list[int] = []
+        # A few weights from the start of a step that has a closure.
+        self._at_start: Tensor | None = None
         self._moves_before_closure = False
         self._sample: Tensor | None = None
         # For the recorder. They are kept until the step, which a GradScaler may yet skip.
@@ -87,12 +87,10 @@ class UpdateProbe(StepHooks):
 
     def stepped_unseen(self) -> bool:
         """Whether weights changed between this call and the last, while the hooks saw no step."""
-        if not self.overdue or self._finished or (local := self._trained_tensor()) is None:
+        if not self.overdue or self._finished or (now := self._some_weights()) is None:
             return False
-        before, self._sample = self._sample, local.flatten()[:256].clone()
-        if before is None or before.device != local.device:
-            return False
-        return not torch.equal(before.view(torch.uint8), self._sample.view(torch.uint8))
+        before, self._sample = self._sample, now
+        return _differ(before, now)
 
     @property
     def has_update(self) -> bool:
@@ -110,18 +108,21 @@ class UpdateProbe(StepHooks):
         if not self._topics or getattr(self.optimizer, "found_inf", False):
             return
         self._under_way = Update(self._topics, self._step)
-        if has_closure and not self._moves_before_closure:
-            # The closure runs forward and backward, when memory peaks. The copy waits for it.
-            self._versions = self._current_versions()
-        else:
+        # A closure runs forward and backward, when memory peaks. So the copy waits for it.
+        if not has_closure or self._moves_before_closure:
             self._copy_weights()
+        elif self._topics & RATIOS and not _has_torchs_step(self.optimizer):
+            self._at_start = self._some_weights()
+
+    def _before_closure(self) -> None:
+        # An optimizer such as SAM moves the weights first. Its next copy is made in time.
+        at_start, self._at_start = self._at_start, None
+        if at_start is not None and _differ(at_start, self._some_weights()):
+            self._moves_before_closure = True
 
     def _on_closure(self) -> None:
-        if self._under_way is not None and self._before is None:
-            # An optimizer such as SAM moves the weights first. Its next copy is made in time.
-            self._moves_before_closure = self._current_versions() != self._versions
-            if not self._moves_before_closure:
-                self._copy_weights()
+        if self._under_way is not None and self._before is None and not self._moves_before_closure:
+            self._copy_weights()
 
     def _copy_weights(self) -> None:
         if self._topics & RATIOS:
@@ -160,12 +161,8 @@ class UpdateProbe(StepHooks):
         parameters = self._parameters
         return sizes.of_gradients(parameters.selected(self._owned(parameters.local())), scale)
 
-    def _current_versions(self) -> list[int]:
-        """Lazy parameters are left out, since their first values are no update."""
-        return [0 if is_lazy(p) else p._version for p in self.own_parameters()]
-
-    def _trained_tensor(self) -> Tensor | None:
-        """This rank's part of a trained parameter. The last, since an embedding is mostly idle."""
+    def _some_weights(self) -> Tensor | None:
+        """A few values of the last trained parameter, since the first may be an idle embedding."""
         for parameter in reversed(self.own_parameters()):
             if is_lazy(parameter):
                 continue
@@ -173,9 +170,20 @@ class UpdateProbe(StepHooks):
             local = local.to_local() if tensors.is_dtensor(local) else local
             is_plain = type(local) is Tensor and local.layout is torch.strided and not local.is_meta
             if parameter.requires_grad and is_plain and local.untyped_storage().nbytes():
-                return local  # type: ignore[no-any-return]
+                return local.flatten()[:256].clone()  # type: ignore[no-any-return]
         return None
 
     def _owned(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         own = {*map(id, self.own_parameters())}
         return {name: p for name, p in parameters.items() if id(p) in own}
+
+
+def _has_torchs_step(optimizer: Any) -> bool:
+    """torch's own optimizers all call their closure first, so no device need be waited for."""
+    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+
+
+def _differ(before: Tensor | None, now: Tensor | None) -> bool:
+    if before is None or now is None or before.device != now.device:
+        return False
+    return not torch.equal(before.view(torch.uint8), now.view(torch.uint8))
