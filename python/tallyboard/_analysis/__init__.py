@@ -1,0 +1,1 @@
+"""What is worked out from logs that have been read. It needs no torch."""
