@@ -13,8 +13,12 @@ from tallyboard._reading.files import Run
 from tallyboard._reading.formats import NotAnEventFileError
 from tallyboard._reading.listener import Listener, Superseded, counted, describe, some
 
-HELP = "find damage, and whatever makes TensorBoard drop data"
-DESCRIPTION = f"{HELP}. The exit status is 1 if there is an error, which means unreadable data."
+HELP = "find damaged files, and whatever makes TensorBoard hide data"
+DESCRIPTION = (
+    "Finds damaged event files, and whatever makes TensorBoard hide data, and gives a remedy "
+    "for each problem. The exit status is 1 if some data is unreadable."
+)
+EXAMPLES = ["tallyboard check runs", "tallyboard check runs --runs 'sweep/*'"]
 _MOST_PLACES = 10
 
 

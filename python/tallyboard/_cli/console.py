@@ -11,7 +11,7 @@ from tallyboard._reading.listener import Listener, counted, some
 from tallyboard._reading.names import Selection, printable
 from tallyboard._reading.sifting import selected_runs
 
-LOCATION = "a tree of runs, an event file or a URL"
+LOCATION = "a log directory, an event file, or a URL such as s3://bucket/runs"
 # Seconds between reports of progress. A terminal's line is overwritten, and a log's is not.
 _ON_A_TERMINAL, _IN_A_LOG = 0.25, 10.0
 

@@ -18,8 +18,15 @@ from tallyboard._reading.listener import Listener, counted
 from tallyboard._reading.names import Selection
 from tallyboard._reading.table import Table, read_table
 
-HELP = "write the scalars of a log as CSV, JSON Lines or Parquet"
-DESCRIPTION = f"{HELP}. The columns are run, tag, step, wall_time and value."
+HELP = "write logged numbers as CSV, JSON Lines or Parquet"
+DESCRIPTION = (
+    "Writes the scalars of a log as CSV, JSON Lines or Parquet. "
+    "There is a row for each point, with its run, tag, step, wall time and value."
+)
+EXAMPLES = [
+    "tallyboard export runs curves.csv",
+    "tallyboard export runs - --wide --tags 'val/*'",
+]
 _BY_EXTENSION = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 
 
@@ -27,13 +34,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments."""
     add = parser.add_argument
     add("directory", metavar="DIR", help=LOCATION)
-    add("out", metavar="OUT", help="a .csv, .jsonl or .parquet file to create or replace, or -")
-    add("--format", choices=export_formats.WRITERS, help="by default from OUT, and csv for -")
+    add("out", metavar="OUT", help="a .csv, .jsonl or .parquet file to write, or - for stdout")
+    add("--format", choices=export_formats.WRITERS, help="by default OUT's ending; csv for -")
     add("--wide", action="store_true", help="a row for each run and step, a column for each tag")
     add("--hparams", action="store_true", help="add a column for each hyperparameter")
     add("--histograms", action="store_true", help="histograms' statistics in place of scalars")
     declare_selection(parser, "runs", "tags")
-    add("--superseded", action="store_true", help="keep the points that a restart replaced")
+    add("--superseded", action="store_true", help="keep the superseded points")
 
 
 def execute(arguments: argparse.Namespace, console: Console) -> int:

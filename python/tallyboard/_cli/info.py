@@ -15,7 +15,12 @@ from tallyboard._log.placement import (
 from tallyboard._log.spooling.spool import Spool
 from tallyboard._log.urls import local_path_of, without_password
 
-HELP = "print the version, the kernel and the thread count, and how a directory would be written"
+HELP = "print the version, and how logs would be written here"
+DESCRIPTION = (
+    "Prints the version, and the kernel and the number of threads for histograms. With a "
+    "directory, also says whether it would be written directly or through a spool, and why."
+)
+EXAMPLES = ["tallyboard info", "tallyboard info /mnt/shared/runs"]
 
 
 def show(directory: str | None) -> int:

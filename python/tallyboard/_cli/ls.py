@@ -16,8 +16,12 @@ from tallyboard._reading.listener import Listener, Superseded, counted, describe
 from tallyboard._reading.names import Selection, escaped
 from tallyboard._reading.sifting import selected_runs
 
-HELP = "list the runs and tags of a log, with their last values and a sparkline"
-DESCRIPTION = f"{HELP}. The figures cover all that the files hold, superseded points included."
+HELP = "list what a log holds, with last values and small curves"
+DESCRIPTION = (
+    "Lists the runs and tags of a log, with each tag's last value and a small curve. "
+    "The figures cover all that the files hold, superseded points included."
+)
+EXAMPLES = ["tallyboard ls runs", "tallyboard ls runs --tags '*loss*' --follow"]
 _SECONDS_BETWEEN_LOOKS = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -26,7 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments."""
     parser.add_argument("directory", metavar="DIR", help=LOCATION)
     declare_selection(parser, "runs", "tags")
-    parser.add_argument("-f", "--follow", action="store_true", help="keep it current until Ctrl-C")
+    parser.add_argument("-f", "--follow", action="store_true", help="redraw the list until Ctrl-C")
 
 
 def execute(arguments: argparse.Namespace, console: Console) -> int:

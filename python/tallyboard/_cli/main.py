@@ -8,10 +8,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from tallyboard import _native
 from tallyboard._cli import check, export, info, ls, rewrite, run
 from tallyboard._cli.console import Console
+from tallyboard._cli.help import Parser
 from tallyboard._reading.listener import describe
 
+_DESCRIPTION = (
+    "tallyboard writes and reads TensorBoard logs. Its commands take the logs of any writer. "
+    "Each COMMAND has a help text of its own."
+)
+_EXAMPLES = ["tallyboard run train.py", "tallyboard ls runs", "tallyboard export --help"]
 _READING = {"ls": ls, "export": export, "check": check, "rewrite": rewrite}
 # As shells report a process that SIGINT or SIGPIPE has ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -22,18 +29,34 @@ def main() -> int:
     # Everything after "run" is the program's, whatever it looks like.
     if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in ([], ["-h"], ["--help"]):
         return run.launch(sys.argv[2:])
-    parser = argparse.ArgumentParser(prog="tallyboard")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _READING.items():
-        module.declare(commands.add_parser(name, help=module.HELP, description=module.DESCRIPTION))
-    informing = commands.add_parser("info", help=info.HELP, description=info.HELP)
-    informing.add_argument("directory", nargs="?", help="a log directory: a path or a URL")
-    running = commands.add_parser("run", usage=run.USAGE, help=run.HELP, description=run.HELP)
-    if (arguments := parser.parse_args()).command == "run":
-        running.error("name a script, a module or a command")
+    parser, commands = parsers()
+    arguments = parser.parse_args()
+    if arguments.command is None:
+        parser.print_help()
+        return 0
+    if arguments.command == "run":
+        commands["run"].error("name a script, a module or a command")
     if arguments.command == "info":
         return info.show(arguments.directory)
-    return _read(arguments, commands.choices[arguments.command])
+    return _read(arguments, commands[arguments.command])
+
+
+def parsers() -> tuple[Parser, dict[str, Parser]]:
+    """The parser of the whole command line, and each command's by name."""
+    parser = Parser(prog="tallyboard", description=_DESCRIPTION, examples=_EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"tallyboard {_native.VERSION}")
+    adding = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    commands = {
+        name: adding.add_parser(
+            name, help=module.HELP, description=module.DESCRIPTION, examples=module.EXAMPLES
+        )
+        for name, module in {**_READING, "info": info, "run": run}.items()
+    }
+    for name, module in _READING.items():
+        module.declare(commands[name])
+    commands["info"].add_argument("directory", nargs="?", help="a log directory: a path or a URL")
+    commands["run"].usage = run.USAGE
+    return parser, commands
 
 
 def _read(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:

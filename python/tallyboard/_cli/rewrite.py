@@ -16,11 +16,17 @@ from tallyboard._reading.listener import Listener, Superseded, counted
 from tallyboard._reading.names import Selection
 from tallyboard._reading.sifting import sifted
 
-HELP = "copy logs without damage and superseded points; drop, rename or thin tags; merge runs"
+HELP = "make a repaired, smaller or renamed copy of logs, or join them"
 DESCRIPTION = (
-    f"{HELP}. Each run becomes one event file. Runs of the same name in several sources are "
+    "Copies logs without damage and superseded points, and can drop, rename or thin out tags. "
+    "Each run becomes one event file. Runs of the same name in several sources are "
     "joined by wall time. Patterns match the tags' old names. Sources are never changed."
 )
+EXAMPLES = [
+    "tallyboard rewrite runs clean",
+    "tallyboard rewrite runs small --drop 'grads/*' --thin 'samples/*' 10",
+    "tallyboard rewrite runs/first runs/resumed joined  # One run of two.",
+]
 # The Monitor's own records are not curves, so a pattern must spell this out to reach them.
 _OWN_TAGS = "_tallyboard/"
 
@@ -33,11 +39,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     declare_selection(parser, "runs", "tags")
     add("--drop", action="append", default=[], metavar="GLOB", help="leave out these tags")
     for name, metavar, text in [
-        ("--rename", ("OLD", "NEW"), "rename a tag, or with 'old/*' 'new/*' the start of tags"),
+        ("--rename", ("OLD", "NEW"), "rename the tag OLD to NEW; 'a/*' 'b/*' renames a prefix"),
         ("--thin", ("GLOB", "N"), "keep every Nth point of these tags, and the last"),
     ]:
         add(name, action="append", default=[], nargs=2, metavar=metavar, help=text)
-    add("--superseded", action="store_true", help="keep the points that a restart replaced")
+    add("--superseded", action="store_true", help="keep the superseded points")
 
 
 def execute(arguments: argparse.Namespace, console: Console) -> int:

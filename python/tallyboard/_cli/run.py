@@ -8,7 +8,17 @@ import sys
 from tallyboard import _startup
 
 USAGE = "tallyboard run (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
-HELP = "run a program and the workers it starts with tallyboard in place of the other writers"
+HELP = "run a program with tallyboard as its SummaryWriter, with no edit"
+DESCRIPTION = (
+    "Starts a Python SCRIPT, a MODULE, or a COMMAND such as torchrun, and passes it each ARGUMENT. "
+    "In that program and in the workers that it starts, tallyboard replaces the SummaryWriter "
+    "of torch and of tensorboardX."
+)
+EXAMPLES = [
+    "tallyboard run train.py --epochs 3",
+    "tallyboard run -m my_package.train",
+    "tallyboard run torchrun --nproc-per-node 8 train.py",
+]
 
 
 def launch(arguments: list[str]) -> int:
