@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tallyboard import _native
 from tallyboard._histogram.value import wrap
 from tallyboard._reading.files import Location
+from tallyboard._reading.findings import finding_columns, read_findings
 from tallyboard._reading.hparams import read_hparams
 from tallyboard._reading.layers import layer_columns
 from tallyboard._reading.listener import Listener
@@ -16,7 +17,7 @@ from tallyboard._reading.sifting import selected_runs
 from tallyboard._reading.table import Table, objects, read_table
 from tallyboard._snapshot import stored
 
-__all__ = ["histograms", "hparams", "images", "layers", "scalars", "texts"]
+__all__ = ["findings", "histograms", "hparams", "images", "layers", "scalars", "texts"]
 
 
 def scalars(
@@ -97,6 +98,19 @@ def layers(
     with NaN where it was not taken. The rows of a step are in the order of computation.
     """
     return layer_columns(_read(stored.PLUGIN, path, stored.TAG, runs, superseded), Listener())
+
+
+def findings(
+    path: Location, *, runs: Patterns = None, superseded: bool = False
+) -> dict[str, NDArray[Any]]:
+    """The warnings and notes that a Monitor has stored, run by run, in the order of finding.
+
+    The columns are `run`, and the fields of a `tallyboard.training.Finding`: `check`, `level`,
+    `subject`, `step` and `message`.
+    """
+    listener = Listener()
+    found = selected_runs(path, Selection(runs, "runs"), listener)
+    return finding_columns(read_findings(found, superseded, listener))
 
 
 def _read(kind: str, path: Location, tags: Patterns, runs: Patterns, superseded: bool) -> Table:

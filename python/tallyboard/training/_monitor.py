@@ -14,9 +14,11 @@ from tallyboard._errors import OnceWarner
 from tallyboard._histogram import device
 from tallyboard._input import ranks
 from tallyboard._input.dynamo import untraced
+from tallyboard._snapshot.finding import Finding
 from tallyboard._snapshot.snapshot import Snapshot
 from tallyboard.training import _options
 from tallyboard.training._checks.divergence import Divergence
+from tallyboard.training._checks.names import SPIKES, STALLED_SCALER
 from tallyboard.training._checks.scaler import LossScale
 from tallyboard.training._checks.spikes import Spikes
 from tallyboard.training._checks.suite import Checks
@@ -25,6 +27,7 @@ from tallyboard.training._loop.intervals import Interval
 from tallyboard.training._loop.metrics import Metrics
 from tallyboard.training._output import files
 from tallyboard.training._output import hparams as sweeps
+from tallyboard.training._output.findings import Findings
 from tallyboard.training._output.runs import TrainingRun, ValidationRun
 from tallyboard.training._probes.base import ProbeOptions
 from tallyboard.training._probes.choice import probes_for
@@ -56,8 +59,8 @@ class Monitor:
         distribution_interval: For histograms of "weights", "gradients" and "activations", and for
             the "overview" of the worst layers.
         image_interval: For samples of the images that the model is given.
-        skip: Those of the quoted names above that are not to be logged; and "spikes", to leave
-            alone a metric that is far outside its recent range.
+        skip: Those of the quoted names above that are not to be logged, and the names of
+            checks that are to be silent, such as "spikes".
         include: Glob patterns of the layers and parameters to log; by default, all of them. A
             container that a pattern matches is logged itself, and so is what it contains.
         exclude: Glob patterns of the layers, containers and parameters to leave out.
@@ -126,8 +129,8 @@ class Monitor:
             ],
             Interval("file_interval", file_interval, NOTHING),
         )
-        topics, finds_spikes = clock.all_topics, "spikes" not in skipped
-        raises, scaler = _options.raises(on_divergence), _options.scaler(scaler)
+        topics, finds_spikes = clock.all_topics, SPIKES not in skipped
+        raises, scaler = _options.raises(on_divergence, skipped), _options.scaler(scaler)
         hparams = None if hparams is None else sweeps.checked(hparams)
         recorded_steps = _options.recorded_steps(flight_recorder)
         if activation_gradients is None:
@@ -162,7 +165,9 @@ class Monitor:
             own = files.RunFiles(directory, on_file_finished, writer_options)
             return own, extra_writers(run) if extra_writers and writes else ()
 
-        train = self._train = TrainingRun(*writers_of("train"), topics, probes.has_recorder)
+        train = TrainingRun(*writers_of("train"), skipped, topics, probes.has_recorder)
+        train.checked |= {SPIKES} if scaler is None else {SPIKES, STALLED_SCALER}
+        self._train, self._findings = train, Findings(skipped, raises)
         validation = ValidationRun(*writers_of(self._evaluation_run), skipped)
         if hparams is not None and writes:
             unpurged = {**writer_options, "purge_step": None}
@@ -171,7 +176,9 @@ class Monitor:
 
         self._storage = storage_of(train.pending)
         self._validation = Validation(clock, probes, divergence, train, validation, warner)
-        self._steps = Steps(clock, probes, checks, train, self._validation, scaler, warner)
+        self._steps = Steps(
+            clock, probes, checks, self._findings, train, self._validation, scaler, warner
+        )
         self._closed = False
         with ExitStack() as on_failure:
             on_failure.callback(unobserved, probes.close)
@@ -189,6 +196,11 @@ class Monitor:
         """The training run's writer, for text, figures and graphs. Other ranks' write nothing."""
         self._require_open()
         return self._train.files.writer()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The warnings and notes so far, the earliest first. They outlast `close`."""
+        return list(self._findings.so_far)
 
     def is_due(self, step: int) -> bool:
         """Whether `summary_interval` makes the report of this training step due.

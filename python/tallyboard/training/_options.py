@@ -8,6 +8,7 @@ from typing import Any
 
 from tallyboard import _native
 from tallyboard._histogram import bins as rules
+from tallyboard.training._checks.names import DIVERGENCE, NEEDS
 from tallyboard.training._topics import DISTRIBUTIONS, SUMMARIES, Topics
 from tallyboard.writer import SummaryWriter
 
@@ -28,7 +29,7 @@ def check_writer_options(options: Mapping[str, Any]) -> None:
 def skipped(skip: Collection[str]) -> Topics:
     """The checked `skip` option."""
     names = frozenset([skip] if isinstance(skip, str) else skip)
-    known = SUMMARIES | DISTRIBUTIONS | {"spikes"}
+    known = SUMMARIES | DISTRIBUTIONS | NEEDS.keys()
     if unknown := sorted(names - known):
         hint = _suggestion(str(unknown[0]), known)
         raise ValueError(f"skip has {unknown}, which is not among {sorted(known)}{hint}")
@@ -64,10 +65,12 @@ def scaler(given: Any) -> Any:
     return given if given is not None and given.is_enabled() else None
 
 
-def raises(on_divergence: str) -> bool:
+def raises(on_divergence: str, skipped: Topics) -> bool:
     """The checked `on_divergence` option."""
     if on_divergence not in ("warn", "raise"):
         raise ValueError(f"on_divergence must be 'warn' or 'raise', not {on_divergence!r}")
+    if on_divergence == "raise" and DIVERGENCE in skipped:
+        raise ValueError(f"on_divergence='raise' needs the check {DIVERGENCE!r}, which skip names")
     return on_divergence == "raise"
 
 

@@ -1,19 +1,19 @@
 """The way of a training step: from the clock, through the probes, to the checks and the output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tallyboard._errors import OnceWarner, warn
+from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.finding import Finding
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training import _options
 from tallyboard.training._checks.blame import Recording
-from tallyboard.training._checks.divergence import DIVERGENCE
 from tallyboard.training._checks.suite import Checks
 from tallyboard.training._loop.clock import Clock, Due
 from tallyboard.training._loop.metrics import MetricFilter, flattened
 from tallyboard.training._loop.rates import Origin
 from tallyboard.training._loop.speed import Speedometer
+from tallyboard.training._output.findings import Findings
 from tallyboard.training._output.runs import TrainingRun
 from tallyboard.training._probes import resources
 from tallyboard.training._probes.base import Probes
@@ -31,6 +31,7 @@ class Steps:
         clock: Clock,
         probes: Probes,
         checks: Checks,
+        findings: Findings,
         run: TrainingRun,
         validation: Validation,
         scaler: Any,
@@ -38,6 +39,7 @@ class Steps:
     ) -> None:
         self._clock, self._probes, self._checks = clock, probes, checks
         self._run, self._validation, self._warner = run, validation, warner
+        self._findings = findings
         self._reader = MetricReader(checks, scaler)
         self._filter = MetricFilter("metrics" in clock.all_topics)
         self._speedometer = Speedometer()
@@ -117,7 +119,12 @@ class Steps:
     def resume(self) -> None:
         """Ends the other work: its time is not counted, and its NaNs are reported."""
         self._speedometer.restart()
-        self._tell(self._checks.divergence.take_findings())
+        self.tell(self._checks.divergence.take_findings())
+
+    def tell(self, findings: Iterable[Finding]) -> None:
+        """Lists, stores and raises findings. Since it may raise, write the step first."""
+        has_trained = self._clock.reports or self._clock.announced is not None
+        self._findings.report(findings, self._run if has_trained else self._validation.run)
 
     def catch_up(self) -> None:
         """Checks the metrics that are still on a device."""
@@ -197,20 +204,12 @@ class Steps:
     def _report_findings(self) -> None:
         """Comes after the step has been written, since it may raise."""
         replay = self._replay if self._probes.has_recorder else None
-        findings = unobserved(self._checks.take_findings, replay, self._probes.gradients)
-        self._run.write_findings(findings)
-        self._tell(findings)
+        self.tell(unobserved(self._checks.take_findings, replay, self._probes.gradients))
 
     def _replay(self, step: int) -> Recording:
         recording = Recording(self._probes.recording(step), step)
         self._run.write_recording(recording, step)
         return recording
-
-    def _tell(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            if finding.check == DIVERGENCE and self._checks.divergence.raises:
-                raise FloatingPointError(finding.message)
-            warn(finding.message)
 
     def _roll_back(self) -> None:
         """Starts afresh, for training that has gone back to a checkpoint."""

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from tallyboard._snapshot.finding import Finding
+from tallyboard._snapshot.finding import WARNING, Finding
 from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, WEIGHTS, Key
 from tallyboard._snapshot.snapshot import Snapshot
+from tallyboard.training._checks.names import DIVERGENCE
 from tallyboard.training._loop.metrics import is_loss
 
-DIVERGENCE = "divergence"
 _USE_RECORDER = ". With flight_recorder=50, this warning would name the layer where it began"
 
 
@@ -94,7 +94,7 @@ class Divergence:
             self._weights_are_reported |= any(fault.kind == WEIGHTS for fault in new)
         told = new[:1] if new and new[0].kind else [fault for fault in new if not fault.kind]
         return [
-            Finding(DIVERGENCE, subject, step, f"divergence at step {step}: {description}")
+            Finding(DIVERGENCE, WARNING, subject, step, f"divergence at step {step}: {description}")
             for subject, description, step, _ in told
         ]
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from tallyboard import _native
 from tallyboard._errors import attempt
-from tallyboard._snapshot.finding import Finding
+from tallyboard._snapshot.finding import WARNING, Finding
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._checks.blame import Recording
 from tallyboard.training._checks.divergence import Divergence
+from tallyboard.training._checks.names import SPIKES, STALLED_SCALER
 from tallyboard.training._checks.scaler import LossScale
 from tallyboard.training._checks.spikes import Outlier, Spikes
 from tallyboard.training._loop.metrics import is_loss
@@ -87,7 +88,7 @@ class Checks:
             if (key := next(spoiled, None)) is not None:
                 stall += f". Going back from the loss, {key.name!r} is the first"
                 stall += " whose gradient overflows"
-        return Finding("scaler", "GradScaler", step, f"at step {step}, {stall}")
+        return Finding(STALLED_SCALER, WARNING, "GradScaler", step, f"at step {step}, {stall}")
 
 
 def _of_spike(spike: Outlier, recording: Recording) -> list[Finding]:
@@ -101,4 +102,4 @@ def _of_spike(spike: Outlier, recording: Recording) -> list[Finding]:
         f"spike at step {origin.step}: {name!r} is {value:.4g}, and was about {typical:.4g}. "
         f"{recording.explanation()}"
     )
-    return [Finding("spikes", str(name), origin.step, message)] if seems_wrong else []
+    return [Finding(SPIKES, WARNING, str(name), origin.step, message)] if seems_wrong else []

@@ -55,6 +55,11 @@ class RunFiles:
         # The files that the callback has had, and those of an earlier writer.
         self._handed_over: set[str] = set()
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether the run's writer has been made."""
+        return self._writer is not None
+
     def writer(self) -> SummaryWriter:
         """The run's writer, which is made on first use."""
         if self._writer is None:

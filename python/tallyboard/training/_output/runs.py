@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tallyboard._snapshot import stored
-from tallyboard._snapshot.finding import Finding
+from tallyboard._snapshot import stored, stored_findings
+from tallyboard._snapshot.finding import WARNING, Finding
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._checks.blame import Recording
+from tallyboard.training._checks.names import DIVERGENCE, NEEDS
 from tallyboard.training._loop.evaluation import Evaluation
 from tallyboard.training._loop.metrics import Metrics, is_loss
 from tallyboard.training._output import markdown, tags
@@ -23,8 +24,28 @@ _STORED = DISTRIBUTIONS | {"overview_ratios"}
 class Run:
     """A run's event files, and the records on their way to those and to the user's writers."""
 
-    def __init__(self, files: RunFiles, extra_writers: Iterable[Writer]) -> None:
+    def __init__(self, files: RunFiles, extra_writers: Iterable[Writer], skipped: Topics) -> None:
         self.files, self.pending = files, Pending([files, *extra_writers])
+        self._skipped = skipped
+        # The checks that have been at work. The log lists them, so that silence has a meaning.
+        self.checked = {DIVERGENCE}
+        self._stored_checks: set[str] = set()
+        self._findings_step: int | None = None
+
+    def write_findings(self, findings: list[Finding]) -> None:
+        """Puts findings in the log, since a job's output is soon lost."""
+        self._store_findings(findings, max(finding.step for finding in findings))
+
+    def _store_findings(self, findings: list[Finding], step: int) -> None:
+        # A record behind the last one would supersede it, as if the job had been restarted.
+        last = self._findings_step
+        self._findings_step = step = step if last is None else max(step, last)
+        self._stored_checks = set(self.checked)
+        checked, skipped = self.checked - self._skipped, self._skipped & NEEDS.keys()
+        record = stored_findings.encode(
+            stored_findings.Entry(findings, sorted(checked), sorted(skipped))
+        )
+        self.files.add_bytes(stored_findings.TAG, stored.PLUGIN, record, step)
 
     def _write_now(self, values: Mapping[str, Any], step: int) -> None:
         """Writes values, and not what the user has put in the storage."""
@@ -43,9 +64,14 @@ class TrainingRun(Run):
     """The overview and the stored snapshot wait for rows that come with a later report."""
 
     def __init__(
-        self, files: RunFiles, extra_writers: Iterable[Writer], topics: Topics, has_recorder: bool
+        self,
+        files: RunFiles,
+        extra_writers: Iterable[Writer],
+        skipped: Topics,
+        topics: Topics,
+        has_recorder: bool,
     ) -> None:
-        super().__init__(files, extra_writers)
+        super().__init__(files, extra_writers, skipped)
         self._overview = Overview() if "overview" in topics and files.writes else None
         self._has_overview_group = "overview" in topics or has_recorder
         self._unstored: Snapshot | None = None
@@ -72,6 +98,8 @@ class TrainingRun(Run):
             if self._overview is not None:
                 self._overview.add(snapshot, nan_has_spread)
             self._keep_for_storing(snapshot)
+        if self.checked != self._stored_checks and self.files.has_begun:
+            self._store_findings([], step)
 
     def finish_step(self) -> None:
         """Writes the overview and the stored snapshot, if they are waiting."""
@@ -85,8 +113,9 @@ class TrainingRun(Run):
             self._write_now(values, step)
 
     def write_findings(self, findings: list[Finding]) -> None:
-        """Puts the first warning of each check in the log, since a job's output is soon lost."""
-        firsts = {finding.check: finding for finding in reversed(findings)}
+        """The overview also shows the first warning of each check."""
+        super().write_findings(findings)
+        firsts = {each.check: each for each in reversed(findings) if each.level == WARNING}
         for finding in sorted(firsts.values(), key=lambda each: each.step):
             if self._has_overview_group:
                 text = markdown.escaped(finding.message)
@@ -128,8 +157,7 @@ class ValidationRun(Run):
     """Each evaluation is one point of each curve."""
 
     def __init__(self, files: RunFiles, extra_writers: Iterable[Writer], skipped: Topics) -> None:
-        super().__init__(files, extra_writers)
-        self._skipped = skipped
+        super().__init__(files, extra_writers, skipped)
         self._of_this_epoch: Metrics = {}
 
     def write_activations(self, snapshot: Snapshot) -> None:
