@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallyboard import _native
+from tallyboard._analysis.diff.compare import compare
+from tallyboard._analysis.diff.plain import Diff
 from tallyboard._histogram.value import wrap
 from tallyboard._reading.files import Location
 from tallyboard._reading.findings import finding_columns, read_findings
@@ -17,7 +19,7 @@ from tallyboard._reading.sifting import selected_runs
 from tallyboard._reading.table import Table, objects, read_table
 from tallyboard._snapshot import stored
 
-__all__ = ["findings", "histograms", "hparams", "images", "layers", "scalars", "texts"]
+__all__ = ["diff", "findings", "histograms", "hparams", "images", "layers", "scalars", "texts"]
 
 
 def scalars(
@@ -111,6 +113,24 @@ def findings(
     listener = Listener()
     found = selected_runs(path, Selection(runs, "runs"), listener)
     return finding_columns(read_findings(found, superseded, listener))
+
+
+def diff(
+    a: Location,
+    b: Location,
+    *,
+    exact: bool = False,
+    noise: Location | None = None,
+    tags: Patterns = None,
+    rtol: float | None = None,
+) -> Diff:
+    """Where two runs first differ: the dict that `tallyboard diff --json` prints.
+
+    Its `verdict` is "identical", "rounding" or "different", and `step`, `kind` and `name` say
+    where. Its keys are also attributes, and as a string it is the command's text. The options are
+    the command's. Raises ValueError if the runs have nothing in common.
+    """
+    return Diff(compare(a, b, exact=exact, noise=noise, patterns=tags, rtol=rtol))
 
 
 def _read(kind: str, path: Location, tags: Patterns, runs: Patterns, superseded: bool) -> Table:

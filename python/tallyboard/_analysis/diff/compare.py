@@ -1,0 +1,142 @@
+"""Compares two logs: by their fingerprints where they have some, and by their curves."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tallyboard._analysis.diff import settings
+from tallyboard._analysis.diff.curves import Curve
+from tallyboard._analysis.diff.logged import Curves, tags_by_kind
+from tallyboard._analysis.diff.pairing import Log
+from tallyboard._analysis.diff.parting import judge_curves
+from tallyboard._analysis.diff.result import (
+    DIFFERENT,
+    IDENTICAL,
+    ROUNDING,
+    Comparison,
+    Setting,
+)
+from tallyboard._reading.feeding import size_of
+from tallyboard._reading.files import Location, Run
+from tallyboard._reading.listener import Listener, Silent, counted, some
+from tallyboard._reading.names import Patterns, printable
+from tallyboard._reading.table import read_table
+
+_SEVERITY = {DIFFERENT: 0, ROUNDING: 1, IDENTICAL: 2}
+# Where tensors differ by rounding, a loss may differ by this much, or by as much as an output may.
+_LEAST_FOR_A_LOSS = 0.1
+_RECORD_FINGERPRINTS = (
+    "Curves cannot always tell a bug from rounding that has grown. To learn that, and the layer, "
+    "run both again with Monitor(..., fingerprint_interval=1)."
+)
+
+
+class _Omissions(Listener):
+    """Passes progress on, and keeps what a reading leaves out for the result."""
+
+    def __init__(self, progress: Listener) -> None:
+        self.lines: dict[str, None] = {}
+        self._progress = progress
+
+    def advance(self, size: int) -> None:
+        self._progress.advance(size)
+
+    def skipped(self, message: str) -> None:
+        self.lines[printable(message)] = None
+
+    def superseded(self, points: str) -> None:
+        self.skipped(points)
+
+
+@dataclass
+class _Partners:
+    """A run of A, the same of B and perhaps of the harmless log, with the tags of the first two."""
+
+    name: str
+    runs: list[Run]
+    kinds: list[dict[str, list[str]]]
+
+    def all_tags(self) -> dict[str, list[str]]:
+        a, b = self.kinds
+        return {kind: sorted({*a.get(kind, ()), *b.get(kind, ())}) for kind in a | b}
+
+
+def compare(
+    a: Location,
+    b: Location,
+    *,
+    exact: bool = False,
+    noise: Location | None = None,
+    patterns: Patterns = None,
+    rtol: float | None = None,
+    progress: Listener | None = None,
+) -> Comparison:
+    """The verdict on the logs `a` and `b`. The options are those of `tallyboard diff`."""
+    if rtol is not None and not 0 <= rtol < math.inf:
+        raise ValueError(f"rtol must be a number from 0 up, not {rtol}")
+    if exact and (rtol is not None or noise is not None):
+        raise ValueError("exact allows no difference, so it cannot go with rtol or noise")
+    progress = progress or Listener()
+    omissions = _Omissions(progress)
+    logs = [Log(location, omissions) for location in (a, b, noise) if location is not None]
+    progress.expect(3 * sum(size_of(log.runs.values()) for log in logs))
+    partners = _partners(logs, omissions)
+    curves = Curves(patterns, has_fingerprints=False)
+    for each in partners:
+        curves.add(each.name, each.runs, each.all_tags(), omissions)
+    result = _by_curves(curves, 0.0 if exact else rtol, omissions)
+    result.only_in_a += curves.lone_tags(0)
+    result.only_in_b += curves.lone_tags(1)
+    result.not_compared += [*curves.not_compared(), *omissions.lines]
+    result.settings += _differing_hparams(partners)
+    return result
+
+
+def _partners(logs: list[Log], omissions: _Omissions) -> list[_Partners]:
+    a, b, *noise = logs
+    names = a.partners(b)
+    for side, log, paired in ("A", a, set(names)), ("B", b, set(names.values())):
+        if lone := [name for name in log.runs if name not in paired]:
+            omissions.skipped(
+                f"{counted(len(lone), 'run')} only in {side}: {some(lone, len(lone))}"
+            )
+    harmless = {name: c.runs[theirs] for c in noise for name, theirs in a.partners(c).items()}
+    partners = []
+    for name, theirs in names.items():
+        runs = [a.runs[name], b.runs[theirs]]
+        kinds = [tags_by_kind(run, omissions) for run in runs]
+        runs += [harmless[name]] if name in harmless else []
+        partners.append(_Partners(theirs if name == "." else name, runs, kinds))
+    return partners
+
+
+def _by_curves(curves: Curves, rtol: float | None, omissions: _Omissions) -> Comparison:
+    if not curves.curves:
+        reasons = "; ".join([*curves.not_compared(), *omissions.lines])
+        raise ValueError(
+            "the runs have no fingerprints, scalars or histograms at a common step"
+            + f" (left out: {reasons})" * bool(reasons)
+        )
+    result = judge_curves(curves.curves, rtol)
+    result.compared.append(_described(curves.curves))
+    if result.verdict != IDENTICAL:
+        result.hints.append(_RECORD_FINGERPRINTS)
+    return result
+
+
+def _points_of(curves: list[Curve]) -> int:
+    return sum(len(curve.steps) for curve in curves)
+
+
+def _described(curves: list[Curve]) -> str:
+    return f"{counted(_points_of(curves), 'point')} of {counted(len(curves), 'curve')}"
+
+
+def _differing_hparams(partners: list[_Partners]) -> list[Setting]:
+    values: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+    for each in partners:
+        for run, kinds, of_side in zip(each.runs, each.kinds, values, strict=False):
+            if "hparams" in kinds:
+                for record in read_table([run], "hparams", lambda _: True, False, Silent()).points:
+                    of_side.update(record)
+    return list(settings.differing(*values, "hparams/", None))

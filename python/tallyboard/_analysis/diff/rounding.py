@@ -1,0 +1,115 @@
+"""The largest error of each tensor that rounding would explain.
+
+No fixed tolerance works, since harmless errors grow from layer to layer and from step to step.
+What marks a bug is a jump: an error far above all that went into the tensor.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tallyboard._analysis.diff.distances import Pair
+from tallyboard._snapshot.fingerprints import INPUTS, STARTING_WEIGHTS
+from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENTS, Key
+
+# The error that one operation in each format makes. Sketches resolve no less than float32's.
+FLOAT32 = 3e-7
+UNITS = {"float16": 3e-4, "bfloat16": 2.5e-3, "tf32": 3e-4, "float8": 4e-2}
+
+# How many times one layer may enlarge an error. Errors of float32 get more room, since they depend
+# on how a kernel orders its sums, and there the room costs little.
+_JUMP, _FINE_JUMP, _FINE_ERROR = 8.0, 70.0, 1e-5
+# Layers without fingerprints, as in a compiled model, may enlarge float32's error to this.
+_AFTER_UNSEEN_LAYERS = 3e-5
+# An error e in the forward pass switches a share e of the ReLUs and maxima, and each switch changes
+# a gradient wholly. That makes an error of about sqrt(e), and more where one switch weighs much.
+_SWITCHES = 20.0
+# What one switch can do. A harmless run may have had none.
+_ONE_SWITCH = 0.05
+_OVER_NOISE = 4.0
+# Two unrelated tensors have an error of 1.4, so a limit of this size hides nearly any bug.
+USELESS_LIMIT = 0.7
+
+
+def unit_of(dtypes: Iterable[str]) -> float:
+    """The error of one operation in the coarsest of some formats."""
+    return max((UNITS.get(dtype.partition("_")[0], FLOAT32) for dtype in dtypes), default=FLOAT32)
+
+
+def grown(error: float) -> float:
+    """The most that one layer may make of an error."""
+    return _JUMP * error + _FINE_JUMP * min(error, _FINE_ERROR)
+
+
+@dataclass
+class Inherited:
+    """The largest errors that earlier steps have left."""
+
+    weights: float = 0.0
+    activations: float = 0.0
+
+    @property
+    def largest(self) -> float:
+        """Of both."""
+        return max(self.weights, self.activations)
+
+
+def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, sees_layers: bool) -> None:
+    """Gives a limit to each tensor but the new weights. `unit` is that of the step's arithmetic."""
+    floor = unit if sees_layers else max(unit, _AFTER_UNSEEN_LAYERS)
+    forward, backward = inherited.largest, 0.0
+    for pair in pairs:
+        kind, own_unit = pair.key.kind, unit_of([pair.a.dtype, pair.b.dtype])
+        if kind == STARTING_WEIGHTS:
+            pair.limit = grown(max(own_unit, inherited.weights))
+        elif kind == INPUTS:
+            # A float input may be the output of another network, or of this one a step before.
+            limit = min(grown(max(own_unit, _FINE_ERROR, inherited.activations)), USELESS_LIMIT)
+            pair.limit = 0.0 if _is_whole(pair) else limit
+        elif kind == ACTIVATIONS and _is_whole(pair):
+            # Indices, as of a maximum, change wholly or not at all.
+            pair.limit = 2.0 if forward else 0.0
+            continue
+        elif kind == ACTIVATIONS:
+            pair.limit = grown(max(floor, forward))
+        elif kind in (ACTIVATION_GRADIENTS, GRADIENTS):
+            has_outputs = any(each.key.kind == ACTIVATIONS for each in pairs)
+            switches = _SWITCHES * math.sqrt(forward if has_outputs else max(forward, 3 * unit))
+            pair.limit = max(grown(max(floor, forward, backward)), switches)
+            backward = max(backward, min(pair.error, pair.limit))
+            continue
+        else:
+            continue
+        forward = max(forward, min(pair.error, pair.limit))
+
+
+def follow_noise(pairs: list[Pair], noise: dict[Key, float], unit: float, excess: float) -> None:
+    """Replaces the limits by a multiple of a harmless run's errors, where that run has any.
+
+    `excess` is how many times larger than its errors those of the incoming weights were.
+    """
+    switches = 0.0
+    for pair in pairs:
+        harmless = noise.get(pair.key, 0.0)
+        if not math.isfinite(harmless) or pair.key.kind == INPUTS or pair.is_update:
+            continue
+        if pair.key.kind == ACTIVATIONS and pair.error:
+            switches = min(max(switches, _SWITCHES * math.sqrt(pair.error)), _ONE_SWITCH)
+        limit = _OVER_NOISE * max(excess, 1) * harmless
+        # A few values can agree by chance, and float32's errors depend too much on the kernel.
+        if unit > FLOAT32 and harmless > unit / 4 and pair.elements >= 64:
+            is_backward = pair.key.kind in (ACTIVATION_GRADIENTS, GRADIENTS)
+            pair.limit = max(limit, switches * is_backward)
+            excess = max(excess, min(pair.error, pair.limit) / harmless)
+        else:
+            pair.limit = max(pair.limit, limit)
+
+
+def typical(errors: Iterable[float]) -> float:
+    """The median, or zero."""
+    return statistics.median([*errors] or [0.0])
+
+
+def _is_whole(pair: Pair) -> bool:
+    return not any("float" in each.dtype or "complex" in each.dtype for each in (pair.a, pair.b))
