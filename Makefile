@@ -107,7 +107,7 @@ bench-gpu:
 		tested=$$?; $(PYTHON) benches/gpu.py && exit $$tested
 
 sweep: build .venv/has-test
-	$(BENCH) benches/sweep.py docs/speedup.svg
+	$(BENCH) benches/sweep.py docs/images/speedup.svg
 
 faults: build .venv/has-test
 	PYTHONPATH=tests $(BIN)/python benches/faults.py

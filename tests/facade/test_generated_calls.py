@@ -80,7 +80,7 @@ def test_every_method_is_generated_and_its_good_call_is_logged_alike(flavour, tm
 
 
 def test_each_departure_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/compatibility.md").read_text()
     rows = [*departures.WHERE_THE_ORIGINAL_LOGS, *departures.WHERE_BOTH_RAISE]
     assert [row for row in rows if f"\n| {row}" not in page] == []
 

@@ -1,4 +1,4 @@
-"""The departures in docs/compatibility.md that generated calls meet."""
+"""The departures in docs/reference/compatibility.md that generated calls meet."""
 
 import math
 from collections import UserString

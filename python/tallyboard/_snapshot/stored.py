@@ -1,4 +1,4 @@
-"""A snapshot's rows as one record of a log. This is a stored format: see docs/reading.md.
+"""A snapshot's rows as one record of a log. docs/reference/reader.md describes this format.
 
     version       uint32, little-endian
     zlib stream   the length of the header, uint32

@@ -18,7 +18,7 @@ KIB = 1 << 10
 
 
 def assert_within_bounds(store):
-    """The bounds of docs/storage.md."""
+    """The bounds of docs/reference/storage.md."""
     files = event_files(store.mirror)
     size = sum(path.stat().st_size for path in files)
     assert store.bytes_sent <= 4 * size + 64 * KIB * len(store.puts)
