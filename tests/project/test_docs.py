@@ -10,6 +10,7 @@ from support.processes import run
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCES = ["Makefile", "python/**/*.py", "rust/*/src/**/*.rs", "benches/*.py", "examples/*.py"]
 EXAMPLES = {
     f"{page.relative_to(ROOT)}-{number}": code
     for page in PAGES
@@ -57,3 +58,10 @@ def test_the_index_lists_every_page():
     index = ROOT / "docs" / "README.md"
     listed = {path for path, _ in links(index)} | {index.resolve()}
     assert {page.resolve() for page in ROOT.glob("docs/**/*.md")} - listed == set()
+
+
+def test_the_pages_that_the_code_names_exist():
+    texts = [path.read_text() for pattern in SOURCES for path in ROOT.glob(pattern)]
+    named = {name for text in texts for name in re.findall(r"\bdocs/[\w/-]+\.(?:md|svg|png)", text)}
+    assert named
+    assert {name for name in named if not (ROOT / name).exists()} == set()

@@ -1,4 +1,4 @@
-//! The rule for points that a restart superseded, as `docs/reading.md` states it.
+//! The rule for points that a restart superseded, as `docs/reference/reader.md` states it.
 //!
 //! Only later records can tell that a point is superseded. So a [`History`] first takes a whole
 //! run, and then gives a [`Verdict`] on any point. Both remember restarts, and no points.
