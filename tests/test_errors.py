@@ -1,5 +1,6 @@
 """Refusals of input name their tag. Every other exception reaches the caller as it is."""
 
+import itertools
 import pickle
 import signal
 import subprocess
@@ -93,9 +94,12 @@ def test_a_bug_of_ours_is_no_refusal(bug):
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_monitor_raises_a_bug_of_ours_and_skips_nothing(monitor, monkeypatch, bug):
+    class NotPlain(torch.Tensor):
+        """The core takes a plain tensor with no help from Python."""
+
     monkeypatch.setattr(arrays, "borrow", BUGS[bug])
     with pytest.raises(ERRORS_OF_BUGS) as caught:
-        monitor.train()
+        monitor.train(NotPlain)
     assert "activations/0" in caught.value.__notes__[0]
 
 
@@ -142,8 +146,8 @@ def monitor(tmp_path):
     torch.nn.init.zeros_(model[0].bias)
     optimizer = torch.optim.SGD(model.parameters(), 0)
 
-    def train():
-        model(torch.ones(1, 2)).sum().backward()
+    def train(kind=torch.Tensor):
+        model(torch.ones(1, 2).as_subclass(kind)).sum().backward()
         optimizer.step()
         monitor.on_batch_end(0, {"loss": 1.0})
 
@@ -153,35 +157,44 @@ def monitor(tmp_path):
 
 
 @pytest.mark.parametrize("kind", FOREIGN)
-@pytest.mark.parametrize("tag", ["activations/0", "gradients/0.weight", "weights/0.weight"])
-def test_a_monitor_passes_on_what_a_signal_handler_raises(monitor, monkeypatch, kind, tag):
-    error, borrow = kind("the cause"), arrays.borrow
-    victim = {"activations/0": [[4, 4]], "gradients/0.weight": [[1, 1]] * 2}.get(tag, [[2, 2]] * 2)
+@pytest.mark.parametrize("earlier_calls", range(3), ids=["activations", "gradients", "weights"])
+def test_a_monitor_passes_on_what_a_signal_handler_raises(
+    monitor, monkeypatch, kind, earlier_calls
+):
+    error, measure, calls = kind("the cause"), _native.measure, itertools.count()
 
     def handler(*_):
         raise error
 
-    def interrupted(tensor):
-        if tensor.tolist() == victim:
+    def interrupted(jobs):
+        if next(calls) == earlier_calls:
             signal.raise_signal(signal.SIGUSR1)
-        return borrow(tensor)
+        return measure(jobs)
 
-    monkeypatch.setattr(arrays, "borrow", interrupted)
+    monkeypatch.setattr(_native, "measure", interrupted)
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         with pytest.raises(kind) as caught:
             monitor.train()
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert_unchanged(caught, error, tag)
+    assert caught.value is error
+    assert (error.args, error.__context__) == (("the cause",), None)
 
 
-def test_a_monitor_passes_on_a_native_memory_error(monitor, monkeypatch):
-    error = MemoryError("the cause")
-    monkeypatch.setattr(_native, "reduce_all", lambda jobs: [error] * len(jobs))
-    with pytest.raises(MemoryError) as caught:
+@pytest.mark.parametrize("kind", FOREIGN)
+@pytest.mark.parametrize("tag", ["activations/0", "gradients/0.weight", "weights/0.weight"])
+def test_a_monitor_names_the_tensor_that_the_core_failed_on(monitor, monkeypatch, kind, tag):
+    error, measure, calls = kind("the cause"), _native.measure, itertools.count()
+    earlier_calls = ["activations", "gradients", "weights"].index(tag.partition("/")[0])
+
+    def failing(jobs):
+        return [error] * len(jobs) if next(calls) == earlier_calls else measure(jobs)
+
+    monkeypatch.setattr(_native, "measure", failing)
+    with pytest.raises(kind) as caught:
         monitor.train()
-    assert_unchanged(caught, error, "activations/0")
+    assert_unchanged(caught, error, tag)
 
 
 def test_a_monitor_skips_only_refused_metrics(monitor, tmp_path):

@@ -39,6 +39,7 @@ def assert_commands_refuse(source, reason, tmp_path):
         (POINTER, "git lfs pull"),
         (b"\n\n<!DOCTYPE html>\n<html>", "download the raw file"),
     ],
+    ids=["gzip", "bzip2", "xz", "pointer", "page"],
 )
 def test_another_format_is_named(tmp_path, data, advice):
     (logs := tmp_path / "logs").mkdir()
