@@ -98,9 +98,19 @@ class Measured:
     # `max(channels // 10, 1)`, and the first index of the highest. NaN ranks highest.
     # None for an empty array.
     channels: Final[tuple[int, float, float, int] | None]
+    fingerprint: Final[bytes | None]
 
-def measure(jobs: list[tuple[Array, Bins | None, bool, int | None]]) -> list[Measured | Exception]:
+def measure(
+    jobs: list[tuple[Array, Bins | None, bool, int | None]], fingerprints: bool = False
+) -> list[Measured | Exception]:
     """A job is an array, its bins, whether to count magnitudes, and the channel axis."""
+
+def fingerprints(jobs: list[tuple[Array, int]]) -> list[bytes | Exception]:
+    """A job is a part of an array, and the row-major position of its first element in the whole.
+
+    A result has the checksum and the number of values that are not finite, as uint64. Then come
+    the sum of squares and the sketch, as float64.
+    """
 
 def distances(pairs: list[tuple[Array, Array]]) -> list[float | Exception]:
     """The 2-norm of `a - b` for arrays of one shape and dtype, which NaN and infinity spoil."""

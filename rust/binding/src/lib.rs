@@ -36,7 +36,7 @@ mod _native {
         histogram::{Bins, Histogram, reduce, reduce_all},
         image::{png, tile},
         log::{Batch, EventLog},
-        measure::{Measured, count_up_to, distances, measure, size_of, sizes_of},
+        measure::{Measured, count_up_to, distances, fingerprints, measure, size_of, sizes_of},
         pace::Pace,
         plain::know_tensors,
         reader::{Audit, Columns, Merge, Numbers, Overview, Rewrite},

@@ -1,13 +1,14 @@
 //! What the Monitor measures.
 
 use pyo3::prelude::*;
-use pyo3::types::PyList;
-use tallyboard_core::histogram::{self as core, Request, Size};
+use pyo3::types::{PyBytes, PyList};
+use tallyboard_core::histogram::{self as core, Fingerprint, Request, Size};
 
 use crate::arguments::Any;
 use crate::array::Array;
 use crate::batch::{collected, outcomes, stored_len};
 use crate::histogram::{Bins, Histogram};
+use crate::image::to_bytes;
 use crate::statistics::Statistics;
 use crate::work::interruptible;
 
@@ -18,11 +19,13 @@ pub struct Measured {
     histogram: Option<Py<Histogram>>,
     magnitudes: Option<[u64; 6]>,
     channels: Option<(usize, f64, f64, usize)>,
+    fingerprint: Option<Py<PyBytes>>,
 }
 
 impl Measured {
     fn new(py: Python, found: core::Measured) -> PyResult<Self> {
         let histogram = found.histogram.map(|each| Py::new(py, Histogram(each)));
+        let fingerprint = found.fingerprint.map(|each| packed(py, &each));
         Ok(Self {
             stats: Py::new(py, Statistics(found.stats))?,
             histogram: histogram.transpose()?,
@@ -30,8 +33,17 @@ impl Measured {
             channels: found
                 .channels
                 .map(|of| (of.alive, of.highest, of.top_tenth, of.highest_index)),
+            fingerprint: fingerprint.transpose()?,
         })
     }
+}
+
+/// The checksum and the count as uint64, then the squares and the sketch as float64.
+fn packed(py: Python, found: &Fingerprint) -> PyResult<Py<PyBytes>> {
+    let mut words = [0; 3 + core::SKETCH_LENGTH];
+    words[..3].copy_from_slice(&[found.checksum, found.not_finite, found.squares.to_bits()]);
+    words[3..].copy_from_slice(&found.sketch.map(f64::to_bits));
+    Ok(to_bytes(py, bytemuck::cast_slice(&words))?.unbind())
 }
 
 /// An array, its bins, whether to count magnitudes, and the channel axis.
@@ -39,13 +51,15 @@ type Job = (Py<Array>, Option<Py<Bins>>, bool, Option<isize>);
 
 /// The measures of each array, or in their place the reason for refusing it.
 #[pyfunction]
-pub fn measure<'py>(jobs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
+#[pyo3(signature = (jobs, fingerprints = false))]
+pub fn measure<'py>(jobs: &Bound<'py, PyList>, fingerprints: bool) -> PyResult<Any<'py>> {
     let owners: Vec<Job> = collected(jobs.iter().map(|job| job.extract()))?;
     let views = owners.iter().map(|(array, bins, magnitudes, axis)| {
         let request = Request {
             rule: bins.as_ref().map(|bins| &bins.get().0),
             magnitudes: *magnitudes,
             channel_axis: *axis,
+            fingerprint: fingerprints,
         };
         Ok((array.get().view()?, request))
     });
@@ -55,6 +69,22 @@ pub fn measure<'py>(jobs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
         core::measure(&views, runtime, stop)
     })?;
     outcomes(py, results, |found| Measured::new(py, found))
+}
+
+/// The fingerprint of each array, whose first element has the given position in a whole.
+#[pyfunction]
+pub fn fingerprints<'py>(jobs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
+    let owners: Vec<(Py<Array>, u64)> = collected(jobs.iter().map(|job| job.extract()))?;
+    let views = owners
+        .iter()
+        .map(|(array, start)| Ok((array.get().view()?, *start)));
+    let (py, views) = (jobs.py(), collected(views)?);
+    let counts = views.iter().map(|(view, _)| view.element_count());
+    let len = counts.fold(0, u64::saturating_add).try_into();
+    let results = interruptible(py, len.unwrap_or(usize::MAX), |runtime, stop| {
+        core::fingerprints(&views, runtime, stop)
+    })?;
+    outcomes(py, results, |found| packed(py, &found))
 }
 
 /// The 2-norm of each pair's difference, or in its place the reason for refusing the pair.

@@ -3,6 +3,7 @@
 mod blocks;
 mod layout;
 mod paired;
+mod row_major;
 
 use std::borrow::Cow;
 

@@ -1,13 +1,15 @@
 //! The measures that are taken alongside a pass, while its chunk is in the cache.
 //!
 //! A further measure is a field of [`Extras`], with a line in each method. Each thread has its own
-//! state and takes any chunks, so merging must give the same result in any order.
+//! state and takes any chunks, so merging must give the same result in any order, up to the
+//! rounding of float64.
 
 use std::ops::Range;
 
 use fearless_simd::Level;
 
 use super::channels::Peaks;
+use super::fingerprint::Sums;
 use super::magnitudes::Magnitudes;
 use super::parallel::{Crew, Worker};
 use crate::Result;
@@ -18,11 +20,12 @@ use crate::error::try_with_capacity;
 pub(super) struct Extras {
     pub peaks: Option<Peaks>,
     pub magnitudes: Option<Magnitudes>,
+    pub fingerprint: Option<Sums>,
 }
 
 impl Extras {
     pub fn is_empty(&self) -> bool {
-        self.peaks.is_none() && self.magnitudes.is_none()
+        self.peaks.is_none() && self.magnitudes.is_none() && self.fingerprint.is_none()
     }
 
     /// The same measures, of no values yet.
@@ -30,6 +33,7 @@ impl Extras {
         Ok(Self {
             peaks: self.peaks.as_ref().map(Peaks::blank).transpose()?,
             magnitudes: self.magnitudes.as_ref().map(Magnitudes::blank),
+            fingerprint: self.fingerprint.as_ref().map(Sums::blank).transpose()?,
         })
     }
 
@@ -38,7 +42,10 @@ impl Extras {
             peaks.add(view, range.clone(), level);
         }
         if let Some(magnitudes) = &mut self.magnitudes {
-            magnitudes.add(view, range, level);
+            magnitudes.add(view, range.clone(), level);
+        }
+        if let Some(fingerprint) = &mut self.fingerprint {
+            fingerprint.add(view, range, level);
         }
     }
 
@@ -48,6 +55,9 @@ impl Extras {
         }
         if let (Some(magnitudes), Some(other)) = (&mut self.magnitudes, other.magnitudes) {
             magnitudes.merge(&other);
+        }
+        if let (Some(fingerprint), Some(other)) = (&mut self.fingerprint, other.fingerprint) {
+            fingerprint.merge(&other);
         }
     }
 

@@ -4,6 +4,7 @@ use super::binning::Binning;
 use super::channels::{Channels, Peaks};
 use super::counts::Counts;
 use super::extras::Extras;
+use super::fingerprint::{Fingerprint, Sums};
 use super::magnitudes::{Magnitudes, format_limits};
 use super::parallel::{Crew, Stop};
 use super::patterns::{self, Patterns};
@@ -22,6 +23,8 @@ pub struct Request<'a> {
     pub magnitudes: bool,
     /// The axis along which the channels lie. A negative one counts from the end.
     pub channel_axis: Option<isize>,
+    /// Whether to take a fingerprint.
+    pub fingerprint: bool,
 }
 
 /// The answer to a [`Request`].
@@ -37,6 +40,8 @@ pub struct Measured {
     pub magnitudes: Option<[u64; 6]>,
     /// `None` for an empty array too.
     pub channels: Option<Channels>,
+    /// The same as that of [`fingerprints`].
+    pub fingerprint: Option<Fingerprint>,
 }
 
 /// The histogram of an array. NaN and infinities are counted apart from the buckets.
@@ -80,6 +85,31 @@ pub fn measure(
     )
 }
 
+/// Fingerprints and nothing else. Each array is a part of a whole, and comes with the position that
+/// its first element has there.
+pub fn fingerprints(
+    jobs: &[(ArrayView, u64)],
+    runtime: Runtime,
+    stop: Stop,
+) -> Result<Vec<Result<Fingerprint>>> {
+    batch::run(
+        jobs,
+        Crew::new(runtime, stop),
+        |(view, _)| view.element_count().try_into().unwrap_or(usize::MAX),
+        |(view, start), crew| fingerprint_of_one(view, *start, crew),
+    )
+}
+
+fn fingerprint_of_one(view: &ArrayView, start: u64, crew: Crew) -> Result<Fingerprint> {
+    let mut extras = Extras {
+        fingerprint: Some(Sums::new(start)?),
+        ..Extras::default()
+    };
+    scan::extras_alone(&view.row_major()?, &mut extras, crew)?;
+    let sums = extras.fingerprint.expect("it was there before the pass");
+    Ok(sums.finish(crew.level))
+}
+
 fn histogram_of_one(view: &ArrayView, rule: &BinRule, crew: Crew) -> Result<Histogram> {
     let request = Request {
         rule: Some(rule),
@@ -94,7 +124,16 @@ fn measure_one(view: &ArrayView, request: Request, crew: Crew) -> Result<Measure
     if let Some(axis) = request.channel_axis {
         extras.peaks = Peaks::new(view, axis)?;
     }
+    if request.fingerprint && view.is_row_major() {
+        extras.fingerprint = Some(Sums::new(0)?);
+    }
     let (stats, found) = first_read(view, request.rule, &mut extras, crew)?;
+    let fingerprint = match extras.fingerprint.take() {
+        Some(sums) => Some(sums.finish(crew.level)),
+        // That read went in the order of memory, which is not that of the positions.
+        None if request.fingerprint => Some(fingerprint_of_one(view, 0, crew)?),
+        None => None,
+    };
     let (buckets, magnitudes) = match found {
         Found::Patterns(patterns) => of_patterns(view, request, stats, &patterns)?,
         Found::Buckets(buckets) => second_read(view, request, stats, Some(buckets), crew)?,
@@ -118,6 +157,7 @@ fn measure_one(view: &ArrayView, request: Request, crew: Crew) -> Result<Measure
         histogram,
         magnitudes: magnitudes.map(|counts| counts.map(|count| count * repeat)),
         channels: extras.peaks.as_ref().map(Peaks::summary).transpose()?,
+        fingerprint,
     })
 }
 
