@@ -57,6 +57,17 @@ def add_up(array: NDArray[np.float64], devices: Sequence[torch.device]) -> None:
     _all_reduce(array, dist.ReduceOp.SUM, None, _buffer_device(None, devices))
 
 
+def all_agree(message: bytes, devices: Sequence[torch.device]) -> bool:
+    """Whether all ranks pass the same message."""
+    pair = np.array([-1.0, 1.0]) * _digest(message)
+    _all_reduce(pair, dist.ReduceOp.MAX, None, _buffer_device(None, devices))
+    return bool(-pair[0] == pair[1])
+
+
+def _digest(message: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(message, digest_size=6).digest())
+
+
 def _all_reduce(array: NDArray[Any], operation: Any, group: Any, device: torch.device) -> None:
     """Reduces float64 values in place. They hold every count below 2**53 exactly."""
     on_host = torch.from_numpy(array.view(np.float64))
@@ -129,9 +140,8 @@ class _ShardedReducer(Reducer):
 
     def _require_agreement(self, request: bytes) -> None:
         """Raises on all ranks if requests differ, before messages of unequal size can hang them."""
-        digest = int.from_bytes(hashlib.blake2b(request, digest_size=6).digest())
         try:
-            lowest, highest = self._extremes(digest)
+            lowest, highest = self._extremes(_digest(request))
         except RuntimeError as error:
             if self._step is not None:
                 error.add_note(

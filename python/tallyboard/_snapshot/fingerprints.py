@@ -57,3 +57,14 @@ class FingerprintedStep:
     # Library versions, and settings of torch that change its rounding.
     environment: dict[str, Setting] = field(default_factory=dict)
     data_parallel_ranks: int = 1
+    # A step that is reported several times is stored in parts, which count from zero.
+    part: int = 0
+
+    def extend(self, later: "FingerprintedStep") -> None:
+        """Adds the step's next part. The circumstances stay those that were seen first."""
+        self.tensors |= later.tensors
+        self.forward_passes += later.forward_passes
+        self.optimizer = later.optimizer | self.optimizer
+        self.modes = self.modes or later.modes
+        self.random_state = self.random_state or later.random_state
+        self.part = later.part

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tallyboard import _native
 from tallyboard._histogram.value import Histogram
+from tallyboard._snapshot.fingerprints import FingerprintedStep
 from tallyboard._snapshot.rows import (
     ACTIVATION_GRADIENTS,
     ACTIVATIONS,
@@ -44,6 +45,8 @@ class Snapshot:
     speed: dict[str, float] = field(default_factory=dict)
     memory: dict[str, float] = field(default_factory=dict)
     scaler: dict[str, float] = field(default_factory=dict)
+    # This step's, and before them any that complete the last step.
+    fingerprints: list[FingerprintedStep] = field(default_factory=list)
 
     def add_rows(self, rows: dict[Key, Row]) -> None:
         """Adds rows behind the others of their kind. A row that is there only has its gaps filled.

@@ -36,9 +36,9 @@ _MIN, _ZEROS, _DEAD, _UPDATE = map(
 
 _UINT32 = struct.Struct("<I")
 # A few bytes of zlib can ask for any amount of memory. This is room for a million rows.
-_MOST_BYTES = 1 << 28
+MOST_BYTES = 1 << 28
 # What the parsers raise for bytes that are no record.
-_DAMAGE = struct.error, zlib.error, ValueError, TypeError, KeyError, OverflowError, RecursionError
+DAMAGE = struct.error, zlib.error, ValueError, TypeError, KeyError, OverflowError, RecursionError
 
 
 class UnreadableError(Exception):
@@ -76,13 +76,13 @@ def decode(record: bytes) -> Table:
         if version > VERSION:
             raise UnreadableError(f"of version {version}, which needs a later tallyboard")
         return _decode(record[_UINT32.size :])
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise UnreadableError("with damaged contents") from error
 
 
 def _decode(compressed: bytes) -> Table:
     stream = zlib.decompressobj()
-    body = stream.decompress(compressed, _MOST_BYTES)
+    body = stream.decompress(compressed, MOST_BYTES)
     header_end = _UINT32.size + _UINT32.unpack_from(body)[0]
     header = json.loads(body[_UINT32.size : header_end])
     kinds, names, measures = (list(header[field]) for field in ("kinds", "names", "measures"))

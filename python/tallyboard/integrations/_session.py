@@ -100,8 +100,9 @@ class Session:
         if (experiment := self._experiment(root)) is not None:
             fit = experiment.last_fit() if fit is None else fit
             run = experiment.run_for_evaluation(fit, kind, step, tags)
-        # Both concern the training steps, of which there are none.
-        options = {**self.options, "purge_step": None, "flight_recorder": None}
+        # These concern the training steps, of which there are none.
+        unused = dict.fromkeys(["purge_step", "flight_recorder", "fingerprint_interval"])
+        options = {**self.options, **unused}
         monitor = _Evaluator(run, below(root, fit or ""), model, **options)
         self.monitor = self._closing.enter_context(monitor)
 

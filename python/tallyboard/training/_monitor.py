@@ -29,7 +29,7 @@ from tallyboard.training._output import files
 from tallyboard.training._output import hparams as sweeps
 from tallyboard.training._output.findings import Findings
 from tallyboard.training._output.runs import TrainingRun, ValidationRun
-from tallyboard.training._probes.base import ProbeOptions
+from tallyboard.training._probes.base import FingerprintOptions, ProbeOptions
 from tallyboard.training._probes.choice import probes_for
 from tallyboard.training._probes.metrics import converted
 from tallyboard.training._probes.selection import Selection
@@ -37,7 +37,7 @@ from tallyboard.training._probes.unobserved import unobserved
 from tallyboard.training._records import Writer
 from tallyboard.training._steps import Steps
 from tallyboard.training._storage import storage_of
-from tallyboard.training._topics import DISTRIBUTIONS, IMAGES, NOTHING, SUMMARIES
+from tallyboard.training._topics import DISTRIBUTIONS, FINGERPRINTS, IMAGES, NOTHING, SUMMARIES
 from tallyboard.training._validation import Validation, write_last_evaluation
 from tallyboard.writer import SummaryWriter
 
@@ -59,6 +59,8 @@ class Monitor:
         distribution_interval: For histograms of "weights", "gradients" and "activations", and for
             the "overview" of the worst layers.
         image_interval: For samples of the images that the model is given.
+        fingerprint_interval: For fingerprints of the inputs, outputs, gradients and weights, from
+            which `tallyboard diff` finds where two runs first differ.
         skip: Those of the quoted names above that are not to be logged, and the names of
             checks that are to be silent, such as "spikes".
         include: Glob patterns of the layers and parameters to log; by default, all of them. A
@@ -69,7 +71,7 @@ class Monitor:
         inside_compiled: Whether to log the layers inside compiled code too. The Monitor must then
             be made before the model's first call.
         activation_gradients: Whether activations come with their gradients. By default they do
-            with `inside_compiled`.
+            with `inside_compiled`, and in fingerprints.
         flight_recorder: For how many steps to keep a few numbers about every layer. A spike or a
             NaN writes them out, and its warning names the first layer that went wrong.
         scaler: The `GradScaler`, to log its scale and warn if it keeps skipping steps.
@@ -112,6 +114,7 @@ class Monitor:
         activation_gradients: bool | None = None,
         flight_recorder: int | None = None,
         scaler: Any = None,
+        fingerprint_interval: int | None = None,
         **writer_options: Any,
     ) -> None:
         _options.check_names(writer_options, Monitor)
@@ -126,6 +129,7 @@ class Monitor:
             [
                 Interval("distribution_interval", distribution_interval, distributions),
                 Interval("image_interval", image_interval, IMAGES),
+                Interval("fingerprint_interval", fingerprint_interval, FINGERPRINTS),
             ],
             Interval("file_interval", file_interval, NOTHING),
         )
@@ -133,6 +137,10 @@ class Monitor:
         raises, scaler = _options.raises(on_divergence, skipped), _options.scaler(scaler)
         hparams = None if hparams is None else sweeps.checked(hparams)
         recorded_steps = _options.recorded_steps(flight_recorder)
+        fingerprints = None
+        if fingerprint_interval is not None:
+            fingerprints = FingerprintOptions(activation_gradients is not False, scaler)
+        watches_layers = bool("activations" in topics or recorded_steps or fingerprints)
         if activation_gradients is None:
             activation_gradients = inside_compiled
         writes = all_ranks or ranks.rank() == 0
@@ -147,10 +155,11 @@ class Monitor:
             calls_per_layer=_options.count("calls_per_layer", calls_per_layer, 1),
             writes=writes,
             for_overview="overview" in topics,
-            inside_compiled=inside_compiled and ("activations" in topics or bool(recorded_steps)),
+            inside_compiled=inside_compiled and watches_layers,
             activation_gradients=activation_gradients and "activations" in topics,
             notes_rates=bool(recorded_steps) or (finds_spikes and "learning_rates" in topics),
             recorded_steps=recorded_steps,
+            fingerprints=fingerprints,
         )
         probes = self._probes = probes_for(model, optimizer, probe_options, warner)
 

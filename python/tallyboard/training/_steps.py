@@ -19,7 +19,7 @@ from tallyboard.training._probes import resources
 from tallyboard.training._probes.base import Probes
 from tallyboard.training._probes.metrics import MetricReader, converted
 from tallyboard.training._probes.unobserved import unobserved
-from tallyboard.training._topics import LOCAL, NOTHING, Topics
+from tallyboard.training._topics import FINGERPRINTS, LOCAL, NOTHING, Topics
 from tallyboard.training._validation import Validation
 
 
@@ -196,7 +196,7 @@ class Steps:
         if has_spiked and self._run.files.writes:
             # The other ranks may have seen no spike, so no collective may follow from it.
             topics = clock.all_topics & LOCAL if self._probes.is_sharded else clock.all_topics
-            clock.add_after(step, topics)
+            clock.add_after(step, topics - FINGERPRINTS)
         for snapshot in snapshots.in_order():
             divergence.examine_training(snapshot, clock.previous_step)
         self._run.write(snapshots, step, due, divergence.has_spread)
@@ -214,7 +214,7 @@ class Steps:
     def _roll_back(self) -> None:
         """Starts afresh, for training that has gone back to a checkpoint."""
         self.catch_up()
-        for part in (self._checks, self._run):
+        for part in (self._probes, self._checks, self._run):
             part.restart()
         self._clock.roll_back()
 

@@ -11,6 +11,7 @@ SUMMARIES = frozenset(
 )
 DISTRIBUTIONS = frozenset({"weights", "gradients", "activations", "overview"})
 IMAGES = frozenset({"images"})
+FINGERPRINTS = frozenset({"fingerprints"})
 # These need a copy of the weights. The second measures update ratios for the overview alone.
 RATIOS = frozenset({"update_ratios", "overview_ratios"})
 OF_WEIGHTS = frozenset({"weights", "weight_statistics"})

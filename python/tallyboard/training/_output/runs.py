@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tallyboard._snapshot import stored, stored_findings
+from tallyboard._snapshot import stored, stored_findings, stored_fingerprints
 from tallyboard._snapshot.finding import WARNING, Finding
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._checks.blame import Recording
@@ -91,6 +91,9 @@ class TrainingRun(Run):
             if snapshot.step != step:
                 self.pending.write_only(self._values_of(snapshot), snapshot.step)
         self.pending.write(self._values_of(snapshots[step]), step)
+        for prints in snapshots[step].fingerprints:
+            record = stored_fingerprints.encode(prints)
+            self.files.add_bytes(stored_fingerprints.TAG, stored.PLUGIN, record, prints.step)
         if self._overview is not None and "overview" in due:
             self._write_now(*self._overview.finish())
             self._overview.begin(step)

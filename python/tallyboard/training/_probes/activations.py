@@ -32,7 +32,9 @@ class ActivationProbe:
         self._is_evaluating = is_evaluating
         self._sees_gradients = options.activation_gradients and not is_evaluating
         self._request = Request(options.rule, options.for_overview and not is_evaluating)
-        self._measurement = Measurement(options.backend)
+        self._measurement = Measurement(
+            options.backend, None if is_evaluating else options.shared_reads
+        )
         self._listener: Listener | None = None
         self._logged: dict[str, _LoggedPass] = {}
         self._calls = Calls()

@@ -22,6 +22,13 @@ ADVICE = {
     "DeepSpeed keeps them. Give the Monitor the engine that deepspeed.initialize returns",
     "deepspeed recorder": "under DeepSpeed it records the layers' outputs, but no gradients, "
     "which would have to be gathered at every step",
+    "deepspeed fingerprints": "under DeepSpeed only inputs and the layers' outputs have them, "
+    "and no weights or their gradients",
+    "unseen fingerprints": "inputs and outputs have none, since no layer was seen to run. If the "
+    "model is compiled, give the Monitor what torch.compile returned. With CUDA graphs, run due "
+    "steps without the graph",
+    "fingerprints without optimizer": "the gradients have none, since they are gone at "
+    "on_batch_end; pass the optimizer to the Monitor",
     "gradients": "the weights change, but optimizer.step() is not seen to run, so no gradients, "
     "update ratios or learning rates are logged. If the optimizer has been replaced, give the "
     "Monitor a function that returns the current one. With CUDA graphs, run due steps without the "

@@ -1,6 +1,7 @@
 """What a Monitor asks of the probes of its model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tallyboard import _native
@@ -9,6 +10,16 @@ from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._loop.clock import Clock, Due
 from tallyboard.training._loop.rates import LaterRates
 from tallyboard.training._probes.selection import Selection
+from tallyboard.training._probes.shared_reads import SharedReads
+
+
+@dataclass(frozen=True)
+class FingerprintOptions:
+    """How fingerprints are taken."""
+
+    output_gradients: bool
+    scaler: Any
+    shared: SharedReads = field(default_factory=SharedReads)
 
 
 class ProbeOptions(NamedTuple):
@@ -27,6 +38,12 @@ class ProbeOptions(NamedTuple):
     # Whether the learning rates of every step are noted.
     notes_rates: bool
     recorded_steps: int
+    fingerprints: FingerprintOptions | None = None
+
+    @property
+    def shared_reads(self) -> SharedReads | None:
+        """Where a measurement leaves the fingerprints that it takes on the way."""
+        return self.fingerprints.shared if self.fingerprints else None
 
 
 class Probes:
@@ -53,6 +70,9 @@ class Probes:
 
     def arm(self, clock: Clock) -> None:
         """Prepares for the coming batch: adds the hooks for what will be due, and no others."""
+
+    def restart(self) -> None:
+        """Starts afresh, for training that has gone back to a checkpoint."""
 
     def start_batch(self, step: int, clock: Clock) -> None:
         """Takes an announcement, before the clock does."""

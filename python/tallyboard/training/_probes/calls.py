@@ -36,6 +36,7 @@ class Calls:
     def add(self, name: str, call: int | None) -> None:
         """Notes a call that has just ended. `call` is None if it is not logged."""
         groups, next_node = self._groups[name], torch._C._autograd._get_sequence_nr()
+        self._recomputed.pop(name, None)  # That was in an earlier micro-batch.
         if groups and groups[-1].next_node == next_node:
             groups[-1].calls.append(call)
         else:
@@ -43,7 +44,9 @@ class Calls:
 
     def add_recomputed(self, name: str) -> None:
         """Notes that a checkpoint has just run the layer again."""
-        self._recomputed[name] = _current_pass_and_node()
+        # Only a reentrant checkpoint, whose node is written in Python, starts a pass of its own.
+        if isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction):
+            self._recomputed[name] = _current_pass_and_node()
 
     def call_of_gradient(self, name: str) -> int | None:
         """The call whose gradient the backward pass has just reached, if it is logged."""

@@ -14,6 +14,8 @@ def probes_for(model: Any, optimizer: Any, options: ProbeOptions, warner: OnceWa
     is_module = torch is not None and isinstance(model, torch.nn.Module)
     if options.recorded_steps and not is_module:
         raise TypeError("flight_recorder needs a model that is a torch module")
+    if options.fingerprints and not is_module:
+        raise TypeError("fingerprint_interval needs a model that is a torch module")
     if model is None and optimizer is None:
         return Probes()
     if is_module or (torch is not None and model is None):

@@ -3,7 +3,7 @@
 A module's hooks run `unobserved`, and not while torch is tracing or capturing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -59,6 +59,18 @@ class Hook(partial[None]):
         return partial, (nullcontext().__exit__,)
 
 
+class Arguments(tuple[Any, ...]):
+    """The arguments of a call. The last of them were passed by `keywords`."""
+
+    keywords: tuple[str, ...] = ()
+
+    def by_name(self, positional: Sequence[str]) -> dict[object, Any]:
+        """A positional argument that has no name keeps its number."""
+        count = len(self) - len(self.keywords)
+        names = *positional[:count], *range(len(positional), count), *self.keywords
+        return dict(zip(names, self, strict=True))
+
+
 def remove_all(handles: list[Handle]) -> None:
     """Takes the hooks away, and empties the list."""
     while handles:
@@ -74,7 +86,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 
 def before_forward(module: nn.Module, see: Callable[[Any], None]) -> Handle:
-    """Gives `see` a tuple of the arguments of each call of the module."""
+    """Gives `see` the `Arguments` of each call of the module."""
     if module._compiled_call_impl is not None:
         return Patch(module, "_compiled_call_impl", partial(_see_and_call, see))
     return module.register_forward_pre_hook(Hook(_see_inputs, see), with_kwargs=True)
@@ -124,7 +136,9 @@ def makes_gradients() -> bool:
 
 def _see_inputs(see: Callable[[Any], None], _module: object, args: Any, kwargs: Any) -> None:
     if not is_recording():
-        unobserved(see, (*args, *kwargs.values()))
+        arguments = Arguments((*args, *kwargs.values()))
+        arguments.keywords = tuple(kwargs)
+        unobserved(see, arguments)
 
 
 def _see_output(see: Callable[[Any], None], _module: object, _args: object, output: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -101,13 +101,13 @@ class LayerHooks:
         for name, layer in layers.items():
             # torch would not use its fused kernel if it found a hook.
             if can_wrap or not (is_evaluating and layer in fused):
-                see = partial(self._show, listener, name)
+                see = partial(self.show, listener, name)
                 handles.append(hooks.after_forward(layer, see, can_wrap and layer in fused))
         if handles and (end_pass := listener.end_pass) is not None and model.can_hook(root):
             handles.append(hooks.after_forward(root, lambda _output: end_pass()))
         return handles
 
-    def _show(self, listener: Listener, name: str, output: object) -> None:
+    def show(self, listener: Listener, name: str, output: object) -> None:
         """Shows a layer's output now, and its gradient when the backward pass reaches it."""
         tensor = output if type(output) is Tensor else nested.first_tensor(output)
         if tensor is None:
@@ -117,7 +117,9 @@ class LayerHooks:
         listener.see_output(name, tensor)
         # A leaf outlives the step, and would keep the hook.
         if listener.see_gradient is not None and tensor.grad_fn is not None:
-            _hookable(tensor).register_hook(partial(_show_gradient, listener.see_gradient, name))
+            hooked = _hookable(tensor)
+            view = None if hooked is tensor else (tensor.shape, tensor.stride())
+            hooked.register_hook(partial(_show_gradient, listener.see_gradient, name, view))
 
     def _warn_of_type(self, name: str, kind: str) -> None:
         """Once for each type, since a model may have such a layer in every block."""
@@ -138,8 +140,15 @@ def _hookable(output: Tensor) -> Tensor:
     return base if base is not None and is_product and base.numel() == output.numel() else output
 
 
-def _show_gradient(see: See, name: str, gradient: Tensor | None) -> None:
+def _show_gradient(see: See, name: str, view: Any, gradient: Tensor | None) -> None:
+    """`view` has the shape and strides of an output that is a view of the hooked tensor."""
     if gradient is None or hooks.is_recording():
         return
     if not torch._C._functorch.is_legacy_batchedtensor(gradient):  # As in a vectorized Jacobian.
-        unobserved(see, name, gradient)
+        unobserved(see, name, gradient if view is None else unobserved(_viewed, gradient, *view))
+
+
+def _viewed(gradient: Tensor, shape: Any, strides: Any) -> Tensor:
+    if type(gradient) is not Tensor or gradient.layout is not torch.strided:
+        return gradient
+    return gradient.detach().contiguous().as_strided(shape, strides)

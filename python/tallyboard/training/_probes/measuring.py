@@ -16,6 +16,7 @@ from tallyboard._histogram.reducer import Outcome, Reducer
 from tallyboard._input import arrays, tensors
 from tallyboard._snapshot.rows import Key, Row
 from tallyboard.training._probes import precision
+from tallyboard.training._probes.shared_reads import SharedReads
 
 # A row, or our refusal of the tensor.
 Outcomes: TypeAlias = dict[Key, Row | Exception]
@@ -36,7 +37,8 @@ STATISTICS = Request()
 class Measurement:
     """Rows in the making. The host's tensors are read at once, and nothing waits for a device."""
 
-    def __init__(self, backend: type[Reducer]) -> None:
+    def __init__(self, backend: type[Reducer], shared: SharedReads | None = None) -> None:
+        self._shared = shared
         self._reads_in_place = backend is not device.DeviceReducer
         self._reducer = backend()
         # None for a tensor that the reducer has.
@@ -65,9 +67,14 @@ class Measurement:
             if has_precision and axis is not None:
                 channels[key] = precision.channel_count(each, axis)
             jobs[key] = array, rule, has_precision, axis if channels.get(key) else None
-        for key, found in zip(jobs, _native.measure([*jobs.values()]) if jobs else (), strict=True):
-            if isinstance(found, Exception) and not is_refusal(found):
-                raise named(key.tag, found)
+        shared = self._shared if self._shared is not None and self._shared.is_on else None
+        measure = partial(_native.measure, fingerprints=True) if shared else _native.measure
+        for key, found in zip(jobs, measure([*jobs.values()]) if jobs else (), strict=True):
+            if isinstance(found, Exception):
+                if not is_refusal(found):
+                    raise named(key.tag, found)
+            elif shared is not None and found.fingerprint is not None:
+                shared.keep(key, found.fingerprint)
             self._outcomes[key] = found
         self._channels |= channels
         if others:

@@ -82,6 +82,39 @@ def names(model: nn.Module, through_compiled: bool) -> Iterator[str]:
     yield from Structure(model).parameters()
 
 
+def modes(model: nn.Module) -> dict[str, bool]:
+    """Whether each module is in training mode."""
+    return {path: bool(module.training) for path, module in _walk(model)}
+
+
+def buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that a checkpoint would hold."""
+    return {
+        f"{path}.{name}" if path else name: buffer
+        for path, module in _walk(model)
+        for name, buffer in module._buffers.items()
+        if not (buffer is None or is_lazy(buffer) or name in module._non_persistent_buffers_set)
+    }
+
+
+def without_wrappers(model: nn.Module) -> nn.Module:
+    """The module whose `forward` a call of the model comes to."""
+    return [module for path, module in _walk(model) if not path][-1]
+
+
+def parts(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules in a model that can be called, and hooked with no effect on it."""
+
+    def is_whole(module: nn.Module) -> bool:
+        return module is not inner and not isinstance(module, (nn.ModuleList, nn.ModuleDict))
+
+    inner = without_wrappers(model)
+    if any(_is_compiled_or_fused(module) for path, module in _walk(model) if not path):
+        return {}
+    walked = _walk(inner, is_whole, parametrizations=False)
+    return {path: m for path, m in walked if is_whole(m) and can_hook(m) and not is_fused(m)}
+
+
 def can_hook(module: nn.Module) -> bool:
     """Whether the module runs as Python, unlike one of TorchScript, which has `_c`."""
     return "_c" not in vars(module)

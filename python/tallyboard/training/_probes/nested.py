@@ -1,6 +1,7 @@
 """Finds the tensor that stands for a layer's output, or for a batch, in nested containers."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,19 @@ def samples_in(batch: object) -> int | None:
         return None
     # The outermost container holds the fields of the batch, such as inputs and targets.
     return None if len(containers) > 1 and _are_samples(containers[0]) else first.size(0)
+
+
+def tensors_by_path(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in nested containers. Its path has their keys, fields and indices."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif (members := _members(value)) is not None:
+        fields = getattr(type(value), "__dataclass_fields__", None) or getattr(
+            value, "_fields", None
+        )
+        names = value.keys() if isinstance(value, Mapping) else fields or itertools.count()
+        for name, member in zip(names, members, strict=False):
+            yield from tensors_by_path(member, f"{path}.{name}" if path else str(name))
 
 
 def unknown_type(value: object) -> type | None:

@@ -64,7 +64,7 @@ class ParameterProbes:
             if not (due & OF_WEIGHTS or any(update.changes for update in self._updates)):
                 weights = {}  # Sharded ranks still compare their steps.
             request = parameters.with_histogram if "weights" in due else STATISTICS
-            self._weights = parameters.measure(WEIGHTS, weights, request, step)
+            self._weights = parameters.measure(WEIGHTS, weights, request, step, shares_read=True)
 
     def fill(self, snapshots: Snapshots, due: Topics, step: int) -> None:
         """Adds what `submit` has started on."""

@@ -73,14 +73,22 @@ class Parameters:
         return {name: p for name, p in parameters.items() if selection.has(name)}
 
     def measure(
-        self, kind: str, values: Mapping[str, Any], request: Request, step: int | None
+        self,
+        kind: str,
+        values: Mapping[str, Any],
+        request: Request,
+        step: int | None,
+        shares_read: bool = False,
     ) -> Measurement:
-        """Starts on `current` parameters, or on tensors that are placed like them."""
+        """Starts on `current` parameters, or on tensors that are placed like them.
+
+        `shares_read` says that their fingerprints come next, if any are due.
+        """
         backend = self._options.backend
         if self.are_sharded:
             measurement: Measurement = ShardedMeasurement(backend, self.devices or (), step)
         else:
-            measurement = Measurement(backend)
+            measurement = Measurement(backend, self._options.shared_reads if shares_read else None)
         measurement.add({Key(kind, name): each for name, each in values.items()}, request)
         return measurement
 
@@ -92,7 +100,8 @@ class Parameters:
             return None
         request = self.with_histogram if "gradients" in topics else STATISTICS
         chosen, others = self.selected(parameters), None
-        selected = self.measure(GRADIENTS, {n: p.grad for n, p in chosen.items()}, request, step)
+        gradients = {name: p.grad for name, p in chosen.items()}
+        selected = self.measure(GRADIENTS, gradients, request, step, shares_read=True)
         if "gradient_norms" in topics and len(chosen) < len(parameters):
             rest = {name: p.grad for name, p in parameters.items() if name not in chosen}
             others = self.measure(GRADIENTS, rest, STATISTICS, step)

@@ -161,7 +161,7 @@ class Taps(LayerHooks):
             self._pass_hook.append(hooks.after_forward(self._root, self._end_pass))
 
     def _new_tap(self, name: str, layer: nn.Module) -> _Tap:
-        tap = _Tap(name, self._listeners, self._show)
+        tap = _Tap(name, self._listeners, self.show)
         if model.is_compiled(layer):
             tap.handles.append(hooks.after_forward(layer, tap.show))
             return tap

@@ -15,6 +15,7 @@ from tallyboard.training._loop.rates import LaterRates
 from tallyboard.training._probes import deepspeed_tensors, hooks, model, sizes
 from tallyboard.training._probes.advice import ADVICE
 from tallyboard.training._probes.base import ProbeOptions, Probes
+from tallyboard.training._probes.fingerprint_probes import FingerprintProbes
 from tallyboard.training._probes.forward import ForwardProbes
 from tallyboard.training._probes.layers import LayerHooks, Listener
 from tallyboard.training._probes.measuring import STATISTICS, Measurement
@@ -49,11 +50,16 @@ class TorchProbes(Probes):
         self._of_parameters = ParameterProbes(self._parameters, self._optimizers, warner)
         self._layers: LayerHooks | None = None
         self._forward: ForwardProbes | None = None
+        self._fingerprints: FingerprintProbes | None = None
         if root is not None:
             model.check(root)
             self._layers = _layer_hooks(root, options, warner)
             if options.writes:
                 self._forward = ForwardProbes(root, self._layers, options, warner)
+            if options.fingerprints is not None:
+                self._fingerprints = FingerprintProbes(
+                    root, self._layers, self._parameters, self._optimizers, options, warner
+                )
         self.has_recorder, self.has_layers = self._recorder is not None, root is not None
         self.follows_every_batch = self.has_recorder or self._optimizers.may_change
         self.take_rates = self._optimizers.take_rates
@@ -64,6 +70,8 @@ class TorchProbes(Probes):
             self._pause(True)
             for probe in self._optimizers.probes:
                 probe.paused = True
+            if self._fingerprints is not None:
+                self._fingerprints.abandon()
 
     def attach(self) -> None:
         """Adds the hooks that stay until `close`."""
@@ -85,9 +93,16 @@ class TorchProbes(Probes):
         if self._forward is not None:
             self._forward.arm(expected)
         self._of_parameters.arm(expected, clock.known_step)
+        if self._fingerprints is not None:
+            self._fingerprints.arm(expected)
         self._follow_model()
         if not expected and self._recorder is None:
             self._parameters.rest()
+
+    def restart(self) -> None:
+        """Starts afresh, for training that has gone back to a checkpoint."""
+        if self._fingerprints is not None:
+            self._fingerprints.restart()
 
     def start_batch(self, step: int, clock: Clock) -> None:
         """Takes an announcement, before the clock does."""
@@ -113,6 +128,8 @@ class TorchProbes(Probes):
         """Drops what was seen of a forward pass that no training report belongs to."""
         if self._forward is not None:
             self._forward.forget()
+        if self._fingerprints is not None:
+            self._fingerprints.forget_forward()
         if self._recorder is not None:
             self._recorder.forget()
 
@@ -150,6 +167,8 @@ class TorchProbes(Probes):
     def submit(self, due: Due, step: int) -> None:
         """Starts on what `fill` will add, so that a device is waited for only once."""
         self._of_parameters.submit(self._due_of_parameters(due), step)
+        if self._fingerprints is not None:
+            self._fingerprints.submit(due, step)
 
     def fill(self, snapshots: Snapshots, due: Due, step: int) -> None:
         """Adds what was measured to the snapshot of the step that it was measured at."""
@@ -159,6 +178,9 @@ class TorchProbes(Probes):
             self.saw_forward = self._forward.saw_forward
             self.is_overdue |= bool(self._forward.overdue)
         self._of_parameters.fill(snapshots, self._due_of_parameters(due), step)
+        if self._fingerprints is not None:
+            snapshots[step].fingerprints = self._fingerprints.take(step)
+            self.is_overdue |= self._fingerprints.is_overdue
         self.is_sharded = self._parameters.are_sharded
 
     def recording(self, step: int) -> list[Snapshot]:
@@ -199,7 +221,7 @@ class TorchProbes(Probes):
                 self._warner.warn("gradients", "unseen", ADVICE["gradients"])
         finally:
             hooks.remove_all(self._clipping)
-            for each in (self._optimizers, self._forward, self._layers):
+            for each in (self._optimizers, self._fingerprints, self._forward, self._layers):
                 if each is not None:
                     each.close()
 
@@ -222,6 +244,8 @@ class TorchProbes(Probes):
     def _pause(self, paused: bool) -> None:
         if self._forward is not None:
             self._forward.pause(paused)
+        if self._fingerprints is not None:
+            self._fingerprints.pause(paused)
         if self._recorder is not None:
             self._recorder.paused = paused
 
@@ -240,6 +264,8 @@ def _layer_hooks(root: nn.Module, options: ProbeOptions, warner: OnceWarner) -> 
         return LayerHooks(root, options.selection, warner)
     from tallyboard.training._probes import taps  # Importing it registers an operator.
 
-    if options.activation_gradients and not taps.CAN_TAP_GRADIENTS:
+    gradients = options.activation_gradients
+    gradients |= options.fingerprints is not None and options.fingerprints.output_gradients
+    if gradients and not taps.CAN_TAP_GRADIENTS:
         warner.warn("activation_gradients", "unseen", ADVICE["old torch"])
-    return taps.Taps(root, options.selection, warner, options.activation_gradients)
+    return taps.Taps(root, options.selection, warner, gradients)
