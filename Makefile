@@ -15,7 +15,7 @@ BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
 .PHONY: build demo test test-slow test-frameworks test-browser test-installs test-platforms
 .PHONY: test-versions test-older-torch test-deepspeed bench-gpu fuzz
-.PHONY: test-benches test-rclone test-oldest-rust lint lint-workflows format bench sweep faults soak wheel lock
+.PHONY: test-benches test-rclone test-oldest-rust lint lint-workflows format bench scoreboard sweep faults soak wheel lock
 
 build: .venv/has-build
 	$(ACTIVE) maturin develop --release --uv --quiet
@@ -108,6 +108,9 @@ bench-gpu:
 
 sweep: build .venv/has-test
 	$(BENCH) benches/sweep.py docs/images/speedup.svg
+
+scoreboard: build .venv/has-test .venv/has-frameworks
+	PYTHONPATH=benches:tests $(BIN)/python -m scoreboard $(ARGS)
 
 faults: build .venv/has-test
 	PYTHONPATH=tests $(BIN)/python benches/faults.py

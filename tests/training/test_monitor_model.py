@@ -325,11 +325,12 @@ def test_training_is_unchanged(tmp_path, on_device):
 def test_hooks_exist_only_for_due_steps(tmp_path, model, optimizer, skip, staying):
     intervals, hooked = {"summary_interval": 4, "distribution_interval": 4, "skip": skip}, []
     with Monitor(tmp_path, model, optimizer, **intervals) as monitor:
-        for step in range(8):
+        for step in range(16):
             hooked.append(hook_count(model, optimizer) > staying)
             monitor.on_batch_end(step, {"loss": train_step(model, optimizer)})
         assert hook_count(model, optimizer)
-    assert hooked == [True, False, False, False] * 2
+    # The first six steps are inspected for mistakes.
+    assert hooked == [True] * 6 + [False] * 2 + [True, False, False, False] * 2
     assert not hook_count(model, optimizer)
 
 

@@ -44,6 +44,7 @@ def test_an_announced_step_is_logged_in_full_however_it_jumps(tmp_path, model):
             assert get_event_storage().iter == step
             hooked += [step] if model[0]._forward_hooks else []
             assert due == (step in hooked)
+            optimizer.zero_grad()
             model(torch.ones(2, 3)).sum().backward()
             optimizer.step()
             monitor.on_batch_end(step, {"loss": 1})
@@ -62,6 +63,7 @@ def test_a_result_keeps_the_step_that_it_was_measured_at(tmp_path, model):
             monitor.on_batch_end(step, {})
             norms[step] = model[0].bias.grad.norm().item()
             optimizer.step()
+            optimizer.zero_grad()
     assert logged(tmp_path)["gradient_norm/0.bias"] == pytest.approx({0: norms[0], 3: norms[3]})
 
 

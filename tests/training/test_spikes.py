@@ -130,6 +130,7 @@ def test_the_trace_has_the_rates_and_then_everything(tmp_path, announces):
                 monitor.on_batch_start(step)
             model(torch.randn(4, 3)).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
             scheduler.step()
             monitor.on_batch_end(step, {"loss": loss})
     log = logged(tmp_path)

@@ -129,7 +129,8 @@ def test_no_mode_sees_an_operation_of_ours(tmp_path, kind, further):
                 for step in range(8):
                     if watches:
                         monitor.on_batch_start(step)
-                    (loss := model(torch.ones(5, 1, 2, 3)).sum()).backward()
+                    optimizer.zero_grad()
+                    (loss := model.train()(torch.ones(5, 1, 2, 3)).sum()).backward()
                     monitor.before_clipping()
                     optimizer.step()
                     if watches:
@@ -137,7 +138,7 @@ def test_no_mode_sees_an_operation_of_ours(tmp_path, kind, further):
                         # The spike makes the recorder write its steps out.
                         monitor.on_batch_end(step, {"loss": loss, "count": 1 + 99 * (step == 6)})
                         monitor.on_batch_start(step, train=False)
-                    model(torch.ones(5, 1, 2, 3))
+                    model.eval()(torch.ones(5, 1, 2, 3))
                     if watches:
                         monitor.on_batch_end(step, {"loss": loss}, train=False)
         return spy.seen

@@ -18,10 +18,11 @@ from tallyboard._snapshot.finding import Finding
 from tallyboard._snapshot.snapshot import Snapshot
 from tallyboard.training import _options
 from tallyboard.training._checks.divergence import Divergence
-from tallyboard.training._checks.names import SPIKES, STALLED_SCALER
+from tallyboard.training._checks.names import MISTAKES, SPIKES, STALLED_SCALER
 from tallyboard.training._checks.scaler import LossScale
 from tallyboard.training._checks.spikes import Spikes
 from tallyboard.training._checks.suite import Checks
+from tallyboard.training._inspections import Inspections
 from tallyboard.training._loop.clock import Clock
 from tallyboard.training._loop.intervals import Interval
 from tallyboard.training._loop.metrics import Metrics
@@ -185,12 +186,23 @@ class Monitor:
 
         self._storage = storage_of(train.pending)
         self._validation = Validation(clock, probes, divergence, train, validation, warner)
+        inspector = None if skipped >= MISTAKES else probes.inspector()
+        inspections = self._inspections = Inspections(inspector, clock, train.checked, warner)
         self._steps = Steps(
-            clock, probes, checks, self._findings, train, self._validation, scaler, warner
+            clock,
+            probes,
+            checks,
+            inspections,
+            self._findings,
+            train,
+            self._validation,
+            scaler,
+            warner,
         )
         self._closed = False
         with ExitStack() as on_failure:
             on_failure.callback(unobserved, probes.close)
+            on_failure.callback(inspections.close)
             unobserved(probes.attach)
             self._steps.prepare()
             on_failure.pop_all()
@@ -231,6 +243,7 @@ class Monitor:
         else:
             self._steps.leave()
             self._validation.announce(_options.step(step))
+            self._inspections.announce_validation()
 
     def before_clipping(self, scaler: Any = None) -> None:
         """Call this just before clipping, to log `total_gradient_norm_before_clipping`.
@@ -268,6 +281,7 @@ class Monitor:
         self._validation.report(
             _options.step(step), values, 1 if batch_size is None else batch_size
         )
+        self._inspections.report_validation(step, is_end=False)
         self._steps.resume()
 
     def on_validation_end(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
@@ -278,6 +292,7 @@ class Monitor:
         _options.check_metrics(metrics := {} if metrics is None else metrics)
         values = self._leave_training(metrics)
         self._validation.end_at(_options.step(step), values)
+        self._inspections.report_validation(step, is_end=True)
         self._steps.resume()
 
     def on_epoch_end(self, epoch: int, metrics: Mapping[str, Any] | None = None) -> None:
@@ -318,6 +333,7 @@ class Monitor:
             ending.callback(self._validation.take_puts)
             ending.callback(unobserved, self._probes.close)
             if not was_closed:
+                ending.callback(lambda: self._steps.tell(self._inspections.finish()))
                 ending.callback(self._train.finish_step)
                 self._steps.catch_up()
 

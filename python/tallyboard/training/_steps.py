@@ -9,6 +9,7 @@ from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training import _options
 from tallyboard.training._checks.blame import Recording
 from tallyboard.training._checks.suite import Checks
+from tallyboard.training._inspections import Inspections
 from tallyboard.training._loop.clock import Clock, Due
 from tallyboard.training._loop.metrics import MetricFilter, flattened
 from tallyboard.training._loop.rates import Origin
@@ -31,6 +32,7 @@ class Steps:
         clock: Clock,
         probes: Probes,
         checks: Checks,
+        inspections: Inspections,
         findings: Findings,
         run: TrainingRun,
         validation: Validation,
@@ -39,7 +41,7 @@ class Steps:
     ) -> None:
         self._clock, self._probes, self._checks = clock, probes, checks
         self._run, self._validation, self._warner = run, validation, warner
-        self._findings = findings
+        self._inspections, self._findings = inspections, findings
         self._reader = MetricReader(checks, scaler)
         self._filter = MetricFilter("metrics" in clock.all_topics)
         self._speedometer = Speedometer()
@@ -88,12 +90,17 @@ class Steps:
             self._speedometer.count_step(metrics, batch_size)
         else:
             self._speedometer.count_repeat(metrics, batch_size, clock.repeat_was_batch)
+        if self._inspections.is_on:
+            self._inspections.report(step)
         if (
             clock.coming < clock.idle_until
             and not (pending.records or checks.spikes.outliers or checks.stalls)
             and self._filter.has_nothing_new(metrics)
         ):
             pending.step = clock.coming
+            if self._inspections.is_on:
+                self._inspections.arm(is_logged=False)
+                self.tell(self._inspections.take_findings())
         else:
             self._log(step, metrics, batch_size, is_new_step)
 
@@ -101,7 +108,8 @@ class Steps:
         """Arms the probes for the coming batch."""
         clock = self._clock
         unobserved(self._probes.arm, clock)
-        if clock.expected() or self._probes.is_overdue:
+        self._inspections.arm(is_logged=bool(expected := clock.expected()))
+        if expected or self._probes.is_overdue:
             clock.wake()
         else:
             clock.rest()
@@ -119,7 +127,7 @@ class Steps:
     def resume(self) -> None:
         """Ends the other work: its time is not counted, and its NaNs are reported."""
         self._speedometer.restart()
-        self.tell(self._checks.divergence.take_findings())
+        self.tell(self._inspections.take_findings() + self._checks.divergence.take_findings())
 
     def tell(self, findings: Iterable[Finding]) -> None:
         """Lists, stores and raises findings. Since it may raise, write the step first."""
@@ -154,7 +162,7 @@ class Steps:
             self.prepare()
             if due.topics or due.finishes_file:
                 self._speedometer.restart()
-        self._report_findings()
+        self._report_findings(may_wait=bool(due.topics))
         unobserved(probes.explain_gaps, batch_size is None)
 
     def _measure(
@@ -201,10 +209,11 @@ class Steps:
             divergence.examine_training(snapshot, clock.previous_step)
         self._run.write(snapshots, step, due, divergence.has_spread)
 
-    def _report_findings(self) -> None:
+    def _report_findings(self, may_wait: bool = False) -> None:
         """Comes after the step has been written, since it may raise."""
         replay = self._replay if self._probes.has_recorder else None
-        self.tell(unobserved(self._checks.take_findings, replay, self._probes.gradients))
+        mistakes = self._inspections.take_findings(may_wait)
+        self.tell(mistakes + unobserved(self._checks.take_findings, replay, self._probes.gradients))
 
     def _replay(self, step: int) -> Recording:
         recording = Recording(self._probes.recording(step), step)

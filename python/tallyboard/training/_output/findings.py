@@ -17,7 +17,11 @@ class Findings:
 
     def report(self, findings: Iterable[Finding], run: Run) -> None:
         """May raise, as may a warning. So all are listed and stored first."""
-        if not (new := [each for each in findings if each.check not in self._skipped]):
+        new = [each for each in findings if each.check not in self._skipped]
+        # That mistake leads straight to a NaN, as its message says.
+        if not self._raises and any(each.check == "float16-epsilon" for each in self.so_far + new):
+            new = [each for each in new if each.check != DIVERGENCE]
+        if not new:
             return
         self.so_far += new
         run.write_findings(new)

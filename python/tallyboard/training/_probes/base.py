@@ -68,6 +68,10 @@ class Probes:
     def attach(self) -> None:
         """Adds the hooks that stay until `close`."""
 
+    def inspector(self) -> Any:
+        """What gathers facts for the checks for mistakes, if the model is torch's."""
+        return None
+
     def arm(self, clock: Clock) -> None:
         """Prepares for the coming batch: adds the hooks for what will be due, and no others."""
 

@@ -19,7 +19,7 @@ class Structure:
     """One walk through a model. It can tell cheaply whether another is needed."""
 
     def __init__(self, model: nn.Module) -> None:
-        walked = _walk(model)
+        walked = self.modules = _walk(model)
         self._tables = [module._modules for _, module in walked]
         self._parameter_tables = [(f"{path}." * bool(path), m._parameters) for path, m in walked]
         self._children = self._current_children()
@@ -73,6 +73,11 @@ def layers(
             # A wrapper and the module inside it have one name, and the outer one is kept.
             found.setdefault(name, module)
     return found
+
+
+def outside_compiled(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each module by name, containers too. A compiled part comes without the modules inside it."""
+    return _walk(model, is_compiled, parametrizations=False)
 
 
 def names(model: nn.Module, through_compiled: bool) -> Iterator[str]:

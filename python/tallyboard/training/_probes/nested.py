@@ -14,6 +14,15 @@ def first_tensor(value: object) -> Tensor | None:
     return first.data if isinstance(first, PackedSequence) else first
 
 
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """All tensors in nested tuples, lists, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    else:
+        for member in _members(value) or ():
+            yield from tensors_in(member)
+
+
 def samples_in(batch: object) -> int | None:
     """The first dimension of the batch's first tensor, or the number of its packed sequences.
 

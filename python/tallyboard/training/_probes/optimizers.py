@@ -73,6 +73,10 @@ class Optimizers:
         """Whether the probes are those of DeepSpeed's wrapper."""
         return any(isinstance(probe, DeepSpeedProbe) for probe in self.probes)
 
+    def unwrapped(self) -> list[Any]:
+        """The optimizers that are followed, without their trainers' wrappers."""
+        return [probe.optimizer for probe in self.probes]
+
     def with_first_groups(self) -> Iterator[tuple[UpdateProbe, int]]:
         """Each probe, with the number of its first parameter group among those of all."""
         first = 0

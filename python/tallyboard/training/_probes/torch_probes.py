@@ -17,6 +17,7 @@ from tallyboard.training._probes.advice import ADVICE
 from tallyboard.training._probes.base import ProbeOptions, Probes
 from tallyboard.training._probes.fingerprint_probes import FingerprintProbes
 from tallyboard.training._probes.forward import ForwardProbes
+from tallyboard.training._probes.inspection.inspector import Inspector
 from tallyboard.training._probes.layers import LayerHooks, Listener
 from tallyboard.training._probes.measuring import STATISTICS, Measurement
 from tallyboard.training._probes.metrics import scale_of
@@ -84,6 +85,12 @@ class TorchProbes(Probes):
             self._layers.attach()
             if self._recorder is not None:
                 self._layers.add(Listener(self._recorder.see_output))
+
+    def inspector(self) -> Inspector | None:
+        """What gathers facts for the checks for mistakes."""
+        if self._root is None:
+            return None
+        return Inspector(self._root, self._optimizers.unwrapped, self._options.inside_compiled)
 
     def arm(self, clock: Clock) -> None:
         """Prepares for the coming batch: adds the hooks for what will be due, and no others."""

@@ -1,0 +1,15 @@
+"""The parts of the scoreboard. Each is a module of this package with a list of `CASES`."""
+
+import importlib
+
+# These need only what `make test` needs.
+PLAIN = [
+    "mistakes",
+    "look_alikes",
+]
+# These need the group `frameworks`. Their small cases download nothing.
+WITH_FRAMEWORKS = []
+
+
+def cases(parts):
+    return [case for part in parts for case in importlib.import_module(f"scoreboard.{part}").CASES]

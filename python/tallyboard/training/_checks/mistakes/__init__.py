@@ -1,0 +1,1 @@
+"""The checks for mistakes in a training program. `facts.py` has all that they are shown."""

@@ -1,0 +1,90 @@
+"""What the inspections so far have shown of each parameter. Several checks judge by it."""
+
+from collections.abc import Iterable
+
+from tallyboard.training._checks.mistakes.facts import Inspection, Optimizer, Parameter
+
+# For so many steps a weight must stay as it is, before we say that nothing updates it.
+_PATIENCE, _PATIENCE_AT_THE_END = 150, 20
+
+
+class History:
+    """Parameters are known by name. Each set holds what was true at least once."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[str, Parameter] = {}
+        self.optimizers: list[Optimizer] = []
+        self.optimized: set[str] = set()
+        self.with_gradient: set[str] = set()
+        self.with_nonzero_gradient: set[str] = set()
+        self.moved: set[str] = set()
+        self.has_backward = self.has_step = self.has_step_with_gradients = False
+        self.is_over = False
+        # For each parameter: its first checksum, and the first and the last age that had it.
+        self._checksums: dict[str, tuple[float, int, int]] = {}
+
+    @property
+    def patience(self) -> int:
+        """For how many steps a thing must not have happened, before it counts as never."""
+        return _PATIENCE_AT_THE_END if self.is_over else _PATIENCE
+
+    @property
+    def is_training(self) -> bool:
+        """Whether anything has been seen to update weights."""
+        return self.has_step_with_gradients or bool(self.moved)
+
+    def see(self, seen: Inspection) -> None:
+        """Takes in all that needs no value."""
+        if seen.parameters:
+            self.parameters, self.optimizers = seen.parameters, seen.optimizers
+        for optimizer in seen.optimizers:
+            self.optimized |= optimizer.parameters
+        for backward in seen.backwards:
+            if backward.gradients is not None:
+                self.with_gradient |= backward.gradients.reached | backward.gradients.present
+        self.has_backward |= bool(seen.backwards)
+        self.has_step |= bool(seen.steps)
+        self.has_step_with_gradients |= any(step.tensors_with_gradient for step in seen.steps)
+
+    def see_values(self, seen: Inspection) -> None:
+        """Takes in the gradients' norms and the weights' checksums."""
+        for backward in seen.backwards:
+            norms = {} if backward.gradients is None else backward.gradients.norms
+            self.with_nonzero_gradient.update(name for name, norm in norms.items() if norm() != 0)
+        for name, checksum in seen.checksums.items():
+            first, since, _ = self._checksums.get(name, (checksum(), seen.age, seen.age))
+            self._checksums[name] = first, since, seen.age
+            if checksum() != first:
+                self.moved.add(name)
+
+    def trainable(self) -> list[str]:
+        """The parameters that require a gradient now."""
+        return [name for name, parameter in self.parameters.items() if parameter.is_trainable]
+
+    def in_doubt(self) -> list[str]:
+        """The parameters for which only a checksum can tell whether they train."""
+        if not self.with_gradient:
+            return []
+        trained = self.optimized & self.with_gradient if self.has_step_with_gradients else set()
+        return [name for name in self.trainable() if name not in trained and name not in self.moved]
+
+    def still_for(self, names: Iterable[str]) -> int:
+        """For how many steps all of these parameters are known to have stayed as they were."""
+        return min(map(self._still_for, names), default=0)
+
+    def by_layer(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """The names, grouped by their layers."""
+        layers: dict[str, list[str]] = {}
+        for name in names:
+            layers.setdefault(self.parameters[name].layer, []).append(name)
+        return layers
+
+    def share_of(self, names: Iterable[str]) -> str:
+        """How many values these parameters have, in words."""
+        size = sum(self.parameters[name].size for name in names)
+        total = sum(parameter.size for parameter in self.parameters.values())
+        return f"{size:,} of {total:,} values, {100 * size / max(total, 1):.3g}%"
+
+    def _still_for(self, name: str) -> int:
+        _, first, last = self._checksums.get(name, (0, 0, 0))
+        return 0 if name in self.moved else last - first
