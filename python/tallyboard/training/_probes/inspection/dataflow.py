@@ -4,6 +4,7 @@ Only this tells a layer behind a stray `detach` from one whose output nothing us
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,9 +50,12 @@ class Dataflow(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling():
-            return result
-        name = getattr(function, "__name__", "")
+        if not torch.compiler.is_compiling():
+            with suppress(Exception):  # An odd argument must not stop the model.
+                self._pass_on(getattr(function, "__name__", ""), args, kwargs, result)
+        return result
+
+    def _pass_on(self, name: str, args: Any, kwargs: Any, result: object) -> None:
         # These take only a shape, a type or a device from one of their arguments.
         if name.endswith("_like") or name.startswith("new_"):
             given = args[1:]
@@ -59,7 +63,6 @@ class Dataflow(TorchFunctionMode):
             given = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)
         if sources := self.sources_of(given):
             self._add(nested.tensors_in(args[0] if name == "__setitem__" else result), sources)
-        return result
 
     def _add(self, tensors: Iterable[Tensor], sources: frozenset[str]) -> None:
         for tensor in tensors:
