@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tallyboard._analysis.diff import settings
+from tallyboard._analysis.diff import settings, tags
 from tallyboard._analysis.diff.curves import Curve
 from tallyboard._analysis.diff.logged import Curves, tags_by_kind
 from tallyboard._analysis.diff.pairing import Log
@@ -16,11 +16,14 @@ from tallyboard._analysis.diff.result import (
     Comparison,
     Setting,
 )
+from tallyboard._analysis.diff.tensors import TensorJudge
 from tallyboard._reading.feeding import size_of
 from tallyboard._reading.files import Location, Run
+from tallyboard._reading.fingerprints import fingerprinted_steps
 from tallyboard._reading.listener import Listener, Silent, counted, some
 from tallyboard._reading.names import Patterns, printable
 from tallyboard._reading.table import read_table
+from tallyboard._snapshot import stored_fingerprints
 
 _SEVERITY = {DIFFERENT: 0, ROUNDING: 1, IDENTICAL: 2}
 # Where tensors differ by rounding, a loss may differ by this much, or by as much as an output may.
@@ -56,6 +59,9 @@ class _Partners:
     runs: list[Run]
     kinds: list[dict[str, list[str]]]
 
+    def has_fingerprints(self, side: int) -> bool:
+        return stored_fingerprints.TAG in self.kinds[side].get(stored_fingerprints.PLUGIN, ())
+
     def all_tags(self) -> dict[str, list[str]]:
         a, b = self.kinds
         return {kind: sorted({*a.get(kind, ()), *b.get(kind, ())}) for kind in a | b}
@@ -81,10 +87,20 @@ def compare(
     logs = [Log(location, omissions) for location in (a, b, noise) if location is not None]
     progress.expect(3 * sum(size_of(log.runs.values()) for log in logs))
     partners = _partners(logs, omissions)
-    curves = Curves(patterns, has_fingerprints=False)
-    for each in partners:
-        curves.add(each.name, each.runs, each.all_tags(), omissions)
-    result = _by_curves(curves, 0.0 if exact else rtol, omissions)
+    by_tensors = _by_fingerprints(partners, exact, omissions)
+    curves = Curves(patterns, has_fingerprints=by_tensors is not None)
+    if by_tensors is None or not by_tensors[1].coverage.split:
+        for each in partners:
+            curves.add(each.name, each.runs, each.all_tags(), omissions)
+    rtol = 0.0 if exact else rtol
+    if by_tensors is None:
+        result = _by_curves(curves, rtol, omissions)
+        is_noise_used = any(curve.noise for curve in curves.curves)
+    else:
+        result = _with_curves(*by_tensors, curves, rtol, omissions)
+        is_noise_used = by_tensors[1].coverage.noise_steps > 0
+    if noise is not None and not is_noise_used and result.verdict != IDENTICAL:
+        omissions.skipped("the run of --noise, which lacks the steps or the fingerprints of A")
     result.only_in_a += curves.lone_tags(0)
     result.only_in_b += curves.lone_tags(1)
     result.not_compared += [*curves.not_compared(), *omissions.lines]
@@ -110,6 +126,34 @@ def _partners(logs: list[Log], omissions: _Omissions) -> list[_Partners]:
     return partners
 
 
+def _by_fingerprints(
+    partners: list[_Partners], exact: bool, omissions: _Omissions
+) -> tuple[Comparison, TensorJudge] | None:
+    """Of several runs with fingerprints, such as those of ranks, the one that differs first."""
+    judged = []
+    for each in partners:
+        sides = [side for number, side in enumerate("AB") if each.has_fingerprints(number)]
+        if len(sides) == 1:
+            omissions.skipped(f"fingerprints, which only {sides[0]} has")
+        if len(sides) < 2:
+            continue
+        a, b, *noise = (fingerprinted_steps(run, omissions) for run in each.runs)
+        judge = TensorJudge(a, b, noise[0] if noise else (), exact)
+        if (result := judge.run()) is not None:
+            result.run = None if result.verdict == IDENTICAL else each.name
+            judged.append((result, judge))
+        else:
+            omissions.skipped("fingerprints, since the runs have no layer and step in common")
+        for line in judge.coverage.not_compared():
+            omissions.skipped(line)
+    if not judged:
+        return None
+    result, judge = min(judged, key=lambda each: (_SEVERITY[each[0].verdict], each[0].step or 0))
+    result.compared += [each.coverage.compared() for _, each in judged]
+    result.only_in_a, result.only_in_b = map(judge.coverage.lone_names, "AB")
+    return result, judge
+
+
 def _by_curves(curves: Curves, rtol: float | None, omissions: _Omissions) -> Comparison:
     if not curves.curves:
         reasons = "; ".join([*curves.not_compared(), *omissions.lines])
@@ -121,6 +165,42 @@ def _by_curves(curves: Curves, rtol: float | None, omissions: _Omissions) -> Com
     result.compared.append(_described(curves.curves))
     if result.verdict != IDENTICAL:
         result.hints.append(_RECORD_FINGERPRINTS)
+    return result
+
+
+def _with_curves(
+    result: Comparison,
+    judge: TensorJudge,
+    logged: Curves,
+    rtol: float | None,
+    omissions: _Omissions,
+) -> Comparison:
+    """Curves can show what fingerprints do not cover, such as a wrong evaluation."""
+    curves = logged.curves
+    if result.verdict == ROUNDING and rtol is None and judge.last_clear_step is not None:
+        losses = (c.through(judge.last_clear_step) for c in curves if tags.is_loss(c.tag))
+        curves = [c for c in losses if len(c.steps) and "epoch" not in c.tag.lower()]
+        rtol = max(judge.output_limit, _LEAST_FOR_A_LOSS)
+        if _points_of(curves) < _points_of(logged.curves):
+            omissions.skipped(
+                f"curves other than losses up to step {judge.last_clear_step}, since rounding can "
+                "move them far (see --rtol)"
+            )
+    if not curves:
+        return result
+    by_curves = judge_curves(curves, rtol)
+    result.compared.append(_described(curves))
+    if _SEVERITY[by_curves.verdict] < _SEVERITY[result.verdict]:
+        by_curves.hints.append(
+            "The fingerprinted tensors agree. Look at how this value is computed, and at what has "
+            "no fingerprints: other steps, and evaluations."
+        )
+        for shared in "settings", "compared", "only_in_a", "only_in_b":
+            setattr(by_curves, shared, getattr(result, shared))
+        return by_curves
+    point = by_curves.point
+    if by_curves.verdict == DIFFERENT and point and point.step in judge.unseen_steps:
+        result.hints.append(f"The curve {point.name} parts at step {point.step}.")
     return result
 
 

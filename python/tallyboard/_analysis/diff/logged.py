@@ -12,6 +12,8 @@ from tallyboard._reading.listener import Listener, counted, some
 from tallyboard._reading.names import Patterns, Selection
 from tallyboard._snapshot import stored
 
+_DERIVED = "that the Monitor derives from tensors"
+
 
 def tags_by_kind(run: Run, listener: Listener) -> dict[str, list[str]]:
     """What a run has, by the name of TensorBoard's plugin for it."""
@@ -62,12 +64,12 @@ class Curves:
     def _is_wanted(self, tag: str) -> bool:
         if not self._patterns(tag):
             reason = "outside --tags"
-        elif tags.is_monitors_summary(tag):
-            reason = "of the Monitor's overview"
+        elif tags.is_monitors_summary(tag) or (
+            self._has_fingerprints and tags.is_monitors_tensor(tag)
+        ):
+            reason = _DERIVED
         elif tags.is_timing_or_memory(tag) and not self._timing(tag):
             reason = "of timing and memory"
-        elif self._has_fingerprints and tags.is_monitors_tensor(tag):
-            reason = "of tensors that have fingerprints"
         else:
             return True
         self._left_out[reason][tag] = None
@@ -91,4 +93,5 @@ class Curves:
 
 
 def _listed(names: list[str], reason: str) -> str:
-    return f"{counted(len(names), 'tag')} {reason}: {some(names, len(names))}"
+    examples = "" if reason == _DERIVED else f": {some(names, len(names))}"
+    return f"{counted(len(names), 'tag')} {reason}{examples}"

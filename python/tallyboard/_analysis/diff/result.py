@@ -39,7 +39,7 @@ class Setting:
 
 @dataclass
 class Comparison:
-    """A verdict with its evidence. docs/guides/comparing.md describes the fields."""
+    """A verdict with its evidence. docs/reference/commands.md describes the fields."""
 
     verdict: str = IDENTICAL
     # The first real change, or else the first difference of any size.

@@ -59,10 +59,11 @@ def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, sees_layers
     """Gives a limit to each tensor but the new weights. `unit` is that of the step's arithmetic."""
     floor = unit if sees_layers else max(unit, _AFTER_UNSEEN_LAYERS)
     forward, backward = inherited.largest, 0.0
+    has_outputs = any(pair.key.kind == ACTIVATIONS for pair in pairs)
     for pair in pairs:
         kind, own_unit = pair.key.kind, unit_of([pair.a.dtype, pair.b.dtype])
         if kind == STARTING_WEIGHTS:
-            pair.limit = grown(max(own_unit, inherited.weights))
+            pair.limit = 0.0 if _is_whole(pair) else grown(max(own_unit, inherited.weights))
         elif kind == INPUTS:
             # A float input may be the output of another network, or of this one a step before.
             limit = min(grown(max(own_unit, _FINE_ERROR, inherited.activations)), USELESS_LIMIT)
@@ -74,7 +75,6 @@ def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, sees_layers
         elif kind == ACTIVATIONS:
             pair.limit = grown(max(floor, forward))
         elif kind in (ACTIVATION_GRADIENTS, GRADIENTS):
-            has_outputs = any(each.key.kind == ACTIVATIONS for each in pairs)
             switches = _SWITCHES * math.sqrt(forward if has_outputs else max(forward, 3 * unit))
             pair.limit = max(grown(max(floor, forward, backward)), switches)
             backward = max(backward, min(pair.error, pair.limit))

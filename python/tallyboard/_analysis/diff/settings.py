@@ -1,6 +1,7 @@
 """The circumstances in which two runs differ."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ _OF_THE_UPDATE = frozenset(
     {"lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad"}
     | {"maximize", "alpha", "rho", "step"}
 )
+_GROUP = re.compile(r"group_\d+/")
 
 
 def differing_settings(a: FingerprintedStep, b: FingerprintedStep) -> Iterator[Setting]:
@@ -54,12 +56,13 @@ def changed_update(a: FingerprintedStep, b: FingerprintedStep, has_past: bool) -
         return None
     values_a, values_b = _values_by_setting(a), _values_by_setting(b)
     for name, value in a.optimizer.items():
-        setting, other = name.rpartition("/")[2], b.optimizer.get(name)
+        setting, other = _GROUP.sub("", name), b.optimizer.get(name)
         if other is None or _is_same(value, other):
             continue
         if has_past and name.endswith("state/parameters") and not (value and other):
             return OPTIMIZER + name
-        if setting in _OF_THE_UPDATE and values_a[setting] != values_b[setting]:
+        changes_update = not _OF_THE_UPDATE.isdisjoint(setting.split("/"))
+        if changes_update and values_a[setting] != values_b[setting]:
             return OPTIMIZER + name
     return None
 
@@ -67,8 +70,9 @@ def changed_update(a: FingerprintedStep, b: FingerprintedStep, has_past: bool) -
 def _values_by_setting(step: FingerprintedStep) -> dict[str, set[str]]:
     values = defaultdict(set)
     for name, value in step.optimizer.items():
-        text = f"{value:.5g}" if isinstance(value, int | float) and "step" not in name else value
-        values[name.rpartition("/")[2]].add(str(text))
+        digits = 15 if name.endswith("step") else 5
+        text = f"{value:.{digits}g}" if isinstance(value, int | float) else str(value)
+        values[_GROUP.sub("", name)].add(text)
     return values
 
 

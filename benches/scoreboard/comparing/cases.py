@@ -1,0 +1,77 @@
+"""Pairs of runs, and what the verdict on each must be."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from scoreboard.comparing.changes import BUGS
+from scoreboard.comparing.models import SUBJECTS
+
+HARMLESS, OUTSIDE = "Harmless changes", "Faults outside the layers"
+ALONE, BESIDE = "float32 bugs, alone", "float32 bugs, beside another kernel"
+BFLOAT16, WITH_NOISE = "bfloat16 bugs against float32", "The same with --noise"
+
+_OF_BOTH = [
+    *("wrong_epsilon", "transposed_weight", "lost_bias", "scale_off_by_5_percent"),
+    *("output_left_in_a_buffer", "input_gradient_times_1_2", "straight_through"),
+    "transposed_weight_gradient",
+]
+_OF_TRANSFORMERS = ["other_gelu", "silu", "shifted_positions", "doubled_weight_gradient"]
+_OF_RESNETS = ["leaky_relu", "norm_in_eval_mode", "other_padding", "detached_weight"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`a`, `b` and `noise` are the changes of three runs. `kind` is None if `b` is harmless."""
+
+    group: str
+    subject: str
+    a: tuple[str, ...]
+    b: tuple[str, ...]
+    kind: str | None = None
+    step: int = 0
+    layer: str = ""
+    noise: tuple[str, ...] | None = None
+    exact: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {' + '.join(self.b)}"
+
+    def is_right(self, result) -> bool:
+        if self.kind is None:
+            return result.verdict != "different"
+        is_layer = not self.layer or self.layer in (
+            result.name,
+            str(result.name).rpartition(".")[0],
+        )
+        # Where drift hides a wrong update, the optimizer's state still tells of it.
+        kind = "weights" if "optimizer/state/" in str(result.name) else result.kind
+        found = result.verdict, kind, result.step
+        return is_layer and found == ("different", self.kind, self.step)
+
+
+def bug_case(group, subject, name, beside=(), common=(), noise=None) -> Case:
+    kind, role, step = BUGS[name]
+    layer = SUBJECTS[subject].layers[role]
+    return Case(group, subject, common, (*common, *beside, name), kind, step, layer, noise)
+
+
+def cases_of(subject: str) -> Iterator[Case]:
+    """The cases on which the rule was tuned."""
+    is_resnet = "resnet" in subject
+    kernel = "channels_last" if is_resnet else "attention_kernel"
+    for change in "two_threads", kernel, "compiled", "checkpointing", "bfloat16", "resumed":
+        yield Case(HARMLESS, subject, (), (change,))
+    splittable = ("fixed_batch_norm",) * is_resnet
+    yield Case(HARMLESS, subject, splittable, (*splittable, "fsdp2"))
+    for name in _OF_BOTH + (_OF_RESNETS if is_resnet else _OF_TRANSFORMERS):
+        yield bug_case(ALONE, subject, name)
+        yield bug_case(BESIDE, subject, name, (kernel,))
+        yield bug_case(BFLOAT16, subject, name, ("bfloat16",))
+        # The harmless run must not share the rounding errors of the run with the bug.
+        yield bug_case(WITH_NOISE, subject, name, ("bfloat16",), noise=("bfloat16", kernel))
+    yield Case(HARMLESS, subject, (), ("bfloat16",), noise=("bfloat16", kernel))
+    for beside in (), (kernel,):
+        yield Case(OUTSIDE, subject, (), (*beside, "swapped_batch"), "inputs", 1)
+        yield Case(OUTSIDE, subject, (), (*beside, "lost_optimizer_state"), "weights", 2)
+    matrix = SUBJECTS[subject].layers["matrix"]
+    yield Case(OUTSIDE, subject, (), ("flipped_bit",), "weights", 1, matrix, exact=True)
