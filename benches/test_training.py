@@ -105,6 +105,18 @@ def test_flight_recorder(tmp_path, note):
     report(note, "Flight recorder (target 3%)", seconds)
 
 
+def test_fingerprints_at_every_step(tmp_path, note):
+    with ExitStack() as closing:
+        variants = {"no logging": Training().step}
+        for name, gradients in {"all": None, "without the outputs' gradients": False}.items():
+            options = {"fingerprint_interval": 1, "activation_gradients": gradients}
+            variants[name] = with_monitor(
+                Training(), tmp_path / name, closing, summary_interval=None, **options
+            )
+        seconds = interleaved(variants, 2 * ROUNDS)
+    report(note, "Fingerprints (target 10%)", seconds)
+
+
 @pytest.mark.timeout(1200)
 def test_compiled_step_that_is_not_due(tmp_path, note):
     backend, variants = scaled("inductor", "eager"), {}
