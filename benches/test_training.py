@@ -108,7 +108,7 @@ def test_flight_recorder(tmp_path, note):
 def test_fingerprints_at_every_step(tmp_path, note):
     with ExitStack() as closing:
         variants = {"no logging": Training().step}
-        for name, gradients in {"all": None, "without the outputs' gradients": False}.items():
+        for name, gradients in {"fingerprints": None, "with activation_gradients": True}.items():
             options = {"fingerprint_interval": 1, "activation_gradients": gradients}
             variants[name] = with_monitor(
                 Training(), tmp_path / name, closing, summary_interval=None, **options

@@ -19,7 +19,7 @@ from tallyboard.training import Monitor
 from support.fingerprints import assert_same, reference, steps_of
 from support.watching import NESTEROV, Technique, logged, train
 
-ONLY = {"summary_interval": None, "fingerprint_interval": 1}
+ONLY = {"summary_interval": None, "fingerprint_interval": 1, "activation_gradients": True}
 
 
 class Net(nn.Module):
@@ -200,7 +200,7 @@ def test_micro_batches_are_one_step_however_they_are_reported(tmp_path, announce
     assert Key("activation_gradients", "relu", 6) in expected[2].tensors
     model, optimizer = parts()
     torch.manual_seed(1)
-    with Monitor(tmp_path, model, optimizer, summary_interval=None, fingerprint_interval=2) as m:
+    with Monitor(tmp_path, model, optimizer, **ONLY | {"fingerprint_interval": 2}) as m:
         for step in np.arange(15) / 3:
             if announces:
                 m.on_batch_start(int(step))
@@ -334,6 +334,11 @@ def test_selection_and_the_option_for_gradients_of_outputs(tmp_path):
     assert "activation_gradients" not in kinds(step)
 
 
+def test_gradients_of_outputs_are_by_default_in_the_first_step_only(tmp_path):
+    steps = loop(tmp_path, *parts(), range(5, 8), activation_gradients=None).values()
+    assert ["activation_gradients" in kinds(step) for step in steps] == [True, False, False]
+
+
 TECHNIQUES = {
     "in place, micro-batches": Technique(in_place=True, micro_batches=2),
     "nesterov in a closure": Technique(optimizer=NESTEROV, closure="keyword"),
@@ -373,7 +378,7 @@ def test_a_tensor_that_is_due_for_a_histogram_is_read_once_for_both(tmp_path, mo
     expected = loop(tmp_path / "alone", *parts(), range(4))
     alone, fingerprints = [], _native.fingerprints
     monkeypatch.setattr(_native, "fingerprints", lambda j: alone.extend(j) or fingerprints(j))
-    options = {"calls_per_layer": 2, "activation_gradients": True, "skip": ["overview"]}
+    options = {"calls_per_layer": 2, "skip": ["overview"]}
     found = loop(tmp_path, *parts(), range(4), distribution_interval=2, **options)
     for step in expected:
         assert_same_tensors(found[step], expected[step])

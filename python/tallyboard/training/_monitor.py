@@ -72,7 +72,7 @@ class Monitor:
         inside_compiled: Whether to log the layers inside compiled code too. The Monitor must then
             be made before the model's first call.
         activation_gradients: Whether activations come with their gradients. By default they do
-            with `inside_compiled`, and in fingerprints.
+            with `inside_compiled`, and in the fingerprints of the first step.
         flight_recorder: For how many steps to keep a few numbers about every layer. A spike or a
             NaN writes them out, and its warning names the first layer that went wrong.
         scaler: The `GradScaler`, to log its scale and warn if it keeps skipping steps.
@@ -138,12 +138,12 @@ class Monitor:
         raises, scaler = _options.raises(on_divergence, skipped), _options.scaler(scaler)
         hparams = None if hparams is None else sweeps.checked(hparams)
         recorded_steps = _options.recorded_steps(flight_recorder)
+        if activation_gradients is None and inside_compiled:
+            activation_gradients = True
         fingerprints = None
         if fingerprint_interval is not None:
-            fingerprints = FingerprintOptions(activation_gradients is not False, scaler)
+            fingerprints = FingerprintOptions(activation_gradients, scaler)
         watches_layers = bool("activations" in topics or recorded_steps or fingerprints)
-        if activation_gradients is None:
-            activation_gradients = inside_compiled
         writes = all_ranks or ranks.rank() == 0
         root = files.root(log_dir, on_file_finished is not None)
         root += f"/rank{ranks.rank()}" if all_ranks else ""
@@ -157,7 +157,7 @@ class Monitor:
             writes=writes,
             for_overview="overview" in topics,
             inside_compiled=inside_compiled and watches_layers,
-            activation_gradients=activation_gradients and "activations" in topics,
+            activation_gradients=bool(activation_gradients) and "activations" in topics,
             notes_rates=bool(recorded_steps) or (finds_spikes and "learning_rates" in topics),
             recorded_steps=recorded_steps,
             fingerprints=fingerprints,

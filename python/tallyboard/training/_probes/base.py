@@ -17,7 +17,8 @@ from tallyboard.training._probes.shared_reads import SharedReads
 class FingerprintOptions:
     """How fingerprints are taken."""
 
-    output_gradients: bool
+    # Whether the gradients of layers' outputs have them. None means at the first step only.
+    output_gradients: bool | None
     scaler: Any
     shared: SharedReads = field(default_factory=SharedReads)
 

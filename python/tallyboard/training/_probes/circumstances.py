@@ -46,7 +46,7 @@ def random_state(devices: Iterable[torch.device]) -> dict[str, str]:
     """A hash of each global generator. A device's generator keeps its state on the host."""
     numpy_state: Any = np.random.get_state(legacy=False)["state"]
     states = {
-        "torch": tensors.to_numpy(torch.get_rng_state()).tobytes(),
+        "torch": torch.get_rng_state().numpy().tobytes(),
         "numpy": b"".join(map(_as_bytes, numpy_state.values())),
         "python": array("Q", random.getstate()[1]).tobytes(),
     }
@@ -80,6 +80,8 @@ def environment(devices: Sequence[torch.device]) -> dict[str, Setting]:
 
 def autocast_dtype(tensor: Tensor) -> str | None:
     """The dtype of the autocast that is in effect on the tensor's device."""
+    if not torch._C._is_any_autocast_enabled():  # The quickest way to the usual answer.
+        return None
     kind = tensor.device.type
     if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         return None

@@ -59,8 +59,7 @@ class PassProbe:
     ) -> None:
         self._root, self._layers, self._prints = root, layers, prints
         self._options, self._own, self._on_first_pass = options, own, on_first_pass
-        on_gradient = self._on_gradient if own.output_gradients else None
-        self._listener = Listener(self._on_output, on_gradient)
+        self._listener = Listener(self._on_output)
         self._root_hooks: list[hooks.Handle] = []
         self._part_hooks: list[hooks.Handle] = []
         self._is_root_called = self.is_armed = self.paused = False
@@ -68,10 +67,16 @@ class PassProbe:
         self._keeps_pass: bool | None = None
         self.seen = Passes()
 
-    def arm(self, armed: bool) -> None:
-        """Adds or removes the hooks."""
-        if armed != self.is_armed and self._options.writes:
-            (self._layers.add if armed else self._layers.remove)(self._listener)
+    def arm(self, armed: bool, gradients: bool = False) -> None:
+        """Adds or removes the hooks. `gradients` asks for those of the outputs too."""
+        listener = Listener(self._on_output, self._on_gradient if gradients else None)
+        if self.is_armed and armed and listener != self._listener:
+            self.arm(False)
+        if armed and not self.is_armed and self._options.writes:
+            self._layers.add(listener)
+        elif self.is_armed and not armed and self._options.writes:
+            self._layers.remove(self._listener)
+        self._listener = listener
         if armed and not self._root_hooks and model.can_hook(self._root):
             self._hook_model()
         self.is_armed = armed
@@ -166,7 +171,7 @@ class PassProbe:
         seen.autocast = seen.autocast or circumstances.autocast_dtype(tensor)
         key = seen.next_key(ACTIVATIONS, name)
         self._prints.add({key: tensor})
-        if makes_gradients and self._own.output_gradients:
+        if makes_gradients and self._listener.see_gradient is not None:
             seen.calls.add(name, key.call)
 
     def _on_gradient(self, name: str, gradient: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Records the fingerprints of a step: when they are taken, and which step they belong to."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -70,7 +71,10 @@ class FingerprintProbes:
         self._prints = Fingerprinting(own.shared, _OF_PARAMETERS)
         self._passes = PassProbe(root, layers, self._prints, options, own, self._on_first_pass)
         self._hooks: dict[int, _OptimizerHooks] = {}
+        self._output_gradients = own.output_gradients
         self._needs_start = True
+        # The step that has the starting weights.
+        self._first_step: int | None = None
         # Whether a step came due before the hooks were there. The next one takes its place.
         self._is_owed = False
         self._is_expected = self._is_wanted = False
@@ -109,7 +113,10 @@ class FingerprintProbes:
             self._passes.arm(False)
             for each in self._hooks.values():
                 each.set_hooks(False)
-        self._passes.arm(self._is_expected or may_go_on)
+        gradients = self._output_gradients
+        if gradients is None:
+            gradients = self._needs_start or (may_go_on and self._due_step == self._first_step)
+        self._passes.arm(self._is_expected or may_go_on, gradients)
         self._follow_optimizers()
 
     def _follow_optimizers(self) -> None:
@@ -167,13 +174,15 @@ class FingerprintProbes:
         if not self._is_wanted:
             self._prints.discard(lambda _key: True)
             return []
-        self._is_wanted, self._needs_start = False, self._needs_start and not has_start
+        self._is_wanted = False
+        if has_start:
+            self._needs_start, self._first_step = False, step
         parameters = self._parameters
         outcomes = self._prints.take(parameters.devices or () if parameters.are_sharded else None)
         if not self._options.writes:
             return []
         record.step, record.forward_passes = step, max(seen.entries.values(), default=0)
-        record.tensors = _in_order(self._usable(outcomes), seen)
+        record.tensors = _finished(self._usable(outcomes), seen)
         record.optimizer = {name: v() if callable(v) else v for name, v in settings.items()}
         record.environment = circumstances.environment(parameters.devices or ())
         record.environment["autocast"] = seen.autocast
@@ -284,12 +293,19 @@ def _counted_as(key: Key) -> tuple[str, str]:
     return ACTIVATIONS if key.kind == ACTIVATION_GRADIENTS else key.kind, key.name
 
 
-def _in_order(prints: dict[Key, Fingerprint], seen: Passes) -> dict[Key, Fingerprint]:
-    """Puts the starting weights first, and undoes a GradScaler's work on the outputs' gradients."""
-    if seen.scale is not None and (scale := seen.scale()):
-        for key, each in prints.items():
-            if key.kind == ACTIVATION_GRADIENTS:
-                prints[key] = each._replace(sketch=each.sketch / scale, norm=each.norm / scale)
+def _finished(prints: dict[Key, Fingerprint], seen: Passes) -> dict[Key, Fingerprint]:
+    """Puts the starting weights first, and makes an output's gradient independent of its hook.
+
+    That may have seen the gradient of a linear layer's flat product, and a GradScaler's factor.
+    """
+    scale = (seen.scale and seen.scale()) or 1
+    for key, each in prints.items():
+        if key.kind == ACTIVATION_GRADIENTS:
+            output = prints.get(Key(ACTIVATIONS, key.name, key.call), each)
+            shape = output.shape if math.prod(output.shape) == math.prod(each.shape) else each.shape
+            prints[key] = each._replace(
+                shape=shape, sketch=each.sketch / scale, norm=each.norm / scale
+            )
     return {key: each for key, each in prints.items() if key.kind == STARTING_WEIGHTS} | prints
 
 

@@ -118,7 +118,8 @@ class LayerHooks:
         # A leaf outlives the step, and would keep the hook.
         if listener.see_gradient is not None and tensor.grad_fn is not None:
             hooked = _hookable(tensor)
-            view = None if hooked is tensor else (tensor.shape, tensor.stride())
+            is_in_order = hooked is tensor or tensor.is_contiguous()
+            view = None if is_in_order else (tensor.shape, tensor.stride())
             hooked.register_hook(partial(_show_gradient, listener.see_gradient, name, view))
 
     def _warn_of_type(self, name: str, kind: str) -> None:
@@ -141,7 +142,7 @@ def _hookable(output: Tensor) -> Tensor:
 
 
 def _show_gradient(see: See, name: str, view: Any, gradient: Tensor | None) -> None:
-    """`view` has the shape and strides of an output that is a view of the hooked tensor."""
+    """`view` has the shape and strides of an output that reorders the hooked tensor."""
     if gradient is None or hooks.is_recording():
         return
     if not torch._C._functorch.is_legacy_batchedtensor(gradient):  # As in a vectorized Jacobian.

@@ -272,7 +272,7 @@ def _layer_hooks(root: nn.Module, options: ProbeOptions, warner: OnceWarner) -> 
     from tallyboard.training._probes import taps  # Importing it registers an operator.
 
     gradients = options.activation_gradients
-    gradients |= options.fingerprints is not None and options.fingerprints.output_gradients
+    gradients |= bool(options.fingerprints and options.fingerprints.output_gradients)
     if gradients and not taps.CAN_TAP_GRADIENTS:
         warner.warn("activation_gradients", "unseen", ADVICE["old torch"])
     return taps.Taps(root, options.selection, warner, gradients)

@@ -4,7 +4,7 @@ use super::binning::Binning;
 use super::channels::{Channels, Peaks};
 use super::counts::Counts;
 use super::extras::Extras;
-use super::fingerprint::{Fingerprint, Sums};
+use super::fingerprint::{self, Fingerprint, Sums};
 use super::magnitudes::{Magnitudes, format_limits};
 use super::parallel::{Crew, Stop};
 use super::patterns::{self, Patterns};
@@ -96,18 +96,8 @@ pub fn fingerprints(
         jobs,
         Crew::new(runtime, stop),
         |(view, _)| view.element_count().try_into().unwrap_or(usize::MAX),
-        |(view, start), crew| fingerprint_of_one(view, *start, crew),
+        |(view, start), crew| fingerprint::alone(view, *start, crew),
     )
-}
-
-fn fingerprint_of_one(view: &ArrayView, start: u64, crew: Crew) -> Result<Fingerprint> {
-    let mut extras = Extras {
-        fingerprint: Some(Sums::new(start)?),
-        ..Extras::default()
-    };
-    scan::extras_alone(&view.row_major()?, &mut extras, crew)?;
-    let sums = extras.fingerprint.expect("it was there before the pass");
-    Ok(sums.finish(crew.level))
 }
 
 fn histogram_of_one(view: &ArrayView, rule: &BinRule, crew: Crew) -> Result<Histogram> {
@@ -131,7 +121,7 @@ fn measure_one(view: &ArrayView, request: Request, crew: Crew) -> Result<Measure
     let fingerprint = match extras.fingerprint.take() {
         Some(sums) => Some(sums.finish(crew.level)),
         // That read went in the order of memory, which is not that of the positions.
-        None if request.fingerprint => Some(fingerprint_of_one(view, 0, crew)?),
+        None if request.fingerprint => Some(fingerprint::alone(view, 0, crew)?),
         None => None,
     };
     let (buckets, magnitudes) = match found {

@@ -11,6 +11,7 @@ use std::ops::{Range, RangeInclusive};
 use fearless_simd::{Level, dispatch};
 
 use super::floats::{self, Floats};
+use super::parallel::{Crew, Worker};
 use crate::Result;
 use crate::array::{ArrayView, Element, Word};
 use crate::error::try_filled;
@@ -18,8 +19,10 @@ use kernel::NarrowSums;
 pub use keys::SKETCH_LENGTH;
 use keys::{GROUP, Place, TABLES};
 
-/// So many values are summed in float32: 16 to a bucket, which rounds about as much as storing does.
-const STRETCH: usize = 16 * GROUP;
+/// At most so many values are summed in float32, which rounds a sketch by about 1e-7 of its norm.
+const STRETCH: usize = 64 * GROUP;
+/// Bounds the memory that keeps track of the jobs.
+const MOST_JOBS: usize = 1 << 14;
 /// With such a sum of squares, float32 has neither overflowed nor lost a square that matters.
 const MODERATE: RangeInclusive<f64> = 1e-26..=1e37;
 
@@ -36,6 +39,27 @@ pub struct Fingerprint {
     pub not_finite: u64,
 }
 
+/// A pass for nothing but the fingerprint. The view's first element is at `start` in a whole.
+pub(super) fn alone(view: &ArrayView, start: u64, crew: Crew) -> Result<Fingerprint> {
+    let view = view.row_major()?;
+    let len = view.stored_len();
+    let crew = crew.sized(len / 2, 0);
+    let mut workers = crew.workers(|| Sums::new(start))?;
+    // The usual chunks are shorter than a stretch, whose end takes time.
+    let size = len
+        .div_ceil(MOST_JOBS)
+        .next_multiple_of(STRETCH)
+        .max(STRETCH);
+    let job = |sums: &mut Sums, index: usize| {
+        sums.add(&view, index * size..len.min((index + 1) * size), crew.level);
+        Ok(())
+    };
+    crew.run(&mut workers, len.div_ceil(size), job, |()| ())?;
+    let mut total = workers.pop().expect("at least one worker");
+    workers.iter().for_each(|other| total.merge(other));
+    Ok(total.finish(crew.level))
+}
+
 /// A fingerprint in the making. Its views must walk in row-major order.
 pub(super) struct Sums {
     /// The position of the view's first element in the whole array.
@@ -45,6 +69,8 @@ pub(super) struct Sums {
     squares: f64,
     not_finite: u64,
 }
+
+impl Worker for Sums {}
 
 impl Sums {
     pub fn new(start: u64) -> Result<Self> {
