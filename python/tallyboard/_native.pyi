@@ -99,6 +99,8 @@ class Measured:
     # None for an empty array.
     channels: Final[tuple[int, float, float, int] | None]
     fingerprint: Final[bytes | None]
+    # Each channel's peak, as float32. One stands for all channels of a broadcast axis.
+    peaks: Final[bytes | None]
 
 def measure(
     jobs: list[tuple[Array, Bins | None, bool, int | None]], fingerprints: bool = False
@@ -112,8 +114,11 @@ def fingerprints(jobs: list[tuple[Array, int]]) -> list[bytes | Exception]:
     the sum of squares and the sketch, as float64.
     """
 
-def distances(pairs: list[tuple[Array, Array]]) -> list[float | Exception]:
-    """The 2-norm of `a - b` for arrays of one shape and dtype, which NaN and infinity spoil."""
+def distances(pairs: list[tuple[Array, Array]]) -> list[tuple[float, int] | Exception]:
+    """For arrays of one shape and dtype, the 2-norm of `a - b` and its count of non-zero values.
+
+    NaN and infinity spoil the norm.
+    """
 
 def reduce(array: Array, bins: Bins) -> Histogram: ...
 def reduce_all(jobs: list[tuple[Array, Bins]]) -> list[Histogram | Exception]: ...

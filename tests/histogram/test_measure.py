@@ -53,9 +53,13 @@ def expected_magnitudes(values):
     return [int((sizes <= limit).sum()) for limit in limits]
 
 
-def expected_channels(values, axis):
+def expected_peaks(values, axis):
     sizes = np.moveaxis(np.abs(values.astype(np.float64)), axis, 0)
-    peaks = sizes.reshape(len(sizes), -1).max(1)
+    return sizes.reshape(len(sizes), -1).max(1)
+
+
+def expected_channels(values, axis):
+    peaks = expected_peaks(values, axis)
     ranked = np.sort(peaks)[::-1]  # numpy sorts NaN last.
     rank = min(max(len(peaks) // 10, 1), len(peaks) - 1)
     return np.count_nonzero(peaks), ranked[0], ranked[rank], peaks.argmax()
@@ -74,6 +78,8 @@ def check(values, axes, rules):
         assert with_bins.magnitudes == without.magnitudes == magnitudes
         for measured in (with_bins, without):
             np.testing.assert_equal(measured.channels, expected_channels(values, axis))
+            peaks = np.broadcast_to(np.frombuffer(measured.peaks, "f4"), values.shape[axis])
+            np.testing.assert_equal(peaks, expected_peaks(values, axis).astype("f4"))
 
 
 def test_any_layout_and_type(kernel):
@@ -131,7 +137,8 @@ def test_only_what_is_asked_for_and_refusals_in_their_places():
 
 def expected_distance(one, other):
     wide = "f4" if one.dtype.name == "float32" else "f8"
-    return np.sqrt(np.square((one.astype(wide) - other.astype(wide)).astype("f8")).sum())
+    difference = (one.astype(wide) - other.astype(wide)).astype("f8")
+    return np.sqrt(np.square(difference).sum()), np.count_nonzero(difference)
 
 
 def test_distances_between_any_layouts(kernel):
@@ -146,13 +153,13 @@ def test_distances_between_any_layouts(kernel):
     found = _native.distances([tuple(map(borrow, pair)) for pair in pairs])
     expected = [expected_distance(*pair) for pair in pairs]
     np.testing.assert_allclose(found, expected, rtol=1e-13)
-    assert {"nan", "inf"} < set(map(str, found))
+    assert {"nan", "inf"} < {str(norm) for norm, _ in found}
 
 
 def test_distances_of_empty_and_unlike_arrays():
     pairs = [(np.ones((0, 2)),) * 2, (np.ones((2, 3)), np.ones(6)), (np.ones(2), np.ones(2, "f4"))]
     empty, shapes, dtypes = _native.distances([tuple(map(borrow, pair)) for pair in pairs])
-    assert empty == 0
+    assert empty == (0, 0)
     assert repr(shapes) == "ValueError('the shapes [2, 3] and [6] differ')"
     assert repr(dtypes) == "ValueError('the two arrays have different dtypes')"
 

@@ -189,21 +189,22 @@ def test_a_graph_opens_module_by_module(browser, tmp_path, name, exported, group
 
 def test_the_overview_is_what_opens_first(browser, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "diagnose.py"))
-    example["train"](tmp_path, example["dead_relu"])
+    with pytest.warns(UserWarning, match="blocks.1.mlp.relu"):
+        example["train"](tmp_path, example["dead_relu"])
     with tensorboard(tmp_path, load_fast=True) as board:
         wait_for(lambda: (board.get("plugins_listing") or {}).get("text", {}).get("enabled"))
         page = browser.new_page(viewport={"width": 1320, "height": 650})
         page.goto(board.url)
         cards = page.locator("card-view")
-        picture = cards.nth(0).locator("img")
+        picture = cards.nth(1).locator("img")
         assert wait_for(lambda: is_drawn(picture), seconds=30)
-        cards.nth(1).locator("line-chart").wait_for()
+        cards.nth(0).locator("line-chart").wait_for()
         page.wait_for_timeout(1500)
         page.screenshot(path=SCREENSHOTS / "overview.png")
         shown, made = picture.evaluate("image => [image.height, image.naturalHeight]")
         assert shown == made, "a picture that is scaled has broken labels"
         titles = [cards.nth(index).locator("tb-truncated-path").inner_text() for index in (0, 1)]
-        assert [title.split("/")[-1].strip() for title in titles] == ["heat_map", "loss"]
+        assert [title.split("/")[-1].strip() for title in titles] == ["_loss", "heat_map"]
         page.goto(f"{board.url}#text")
         first_row = page.locator("tf-markdown-view tbody tr").first
         assert "blocks.1.mlp.relu" in first_row.inner_text()

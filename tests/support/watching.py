@@ -204,6 +204,8 @@ def train(technique, directory=None, announces=False, **options):
                 values |= {"scaler/loss_scale": scaler.get_scale(), "scaler/skipped_steps": 0}
             optimizer.zero_grad()
             optimizer.param_groups[0]["lr"] *= 0.5
+            kept = [whole(p).eq(before[name]).flatten() for name, p in parameters.items()]
+            values["unchanged_share"] = torch.cat(kept).double().mean().item()
             for name, parameter in parameters.items():
                 new = values[f"weights/{name}"] = whole(parameter)
                 values[f"weight_mean/{name}"] = new.double().mean().item()

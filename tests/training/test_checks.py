@@ -8,9 +8,8 @@ import pytest
 
 import tallyboard
 from tallyboard import _native
-from tallyboard._snapshot.rows import Channels, Key, Precision, Row, Size
+from tallyboard._snapshot.rows import Key, Row, Size
 from tallyboard._snapshot.snapshot import Snapshot
-from tallyboard.training._checks import layers
 from tallyboard.training._checks.blame import Recording
 from tallyboard.training._checks.divergence import Divergence
 
@@ -69,72 +68,6 @@ def test_the_explanation_has_the_values_and_the_learning_rate():
         "The first layer to go wrong was 'a', at step 6: its largest output magnitude in steps 3 "
         "to 7 was 1, 1, 1, 9, 9. The learning rate rose from 0.1 to 1 at step 5."
     )
-
-
-def alarms(checks, **kinds):
-    ranked = checks.ranked(snapshot(0, **kinds))
-    return [(each[0].check.name, each[0].key.name) for each in ranked if each[0].severity >= 1]
-
-
-def output(size=1.0, zeros=0.0, dead=0.0, outlier=1.0, **fields):
-    return row(size, precision=Precision(zeros, ()), channels=Channels(dead, outlier, 3), **fields)
-
-
-@pytest.mark.parametrize(
-    ("kinds", "expected"),
-    [
-        ({"activations": {"a": output(9000, 0.97, 0.79, 19)}}, []),
-        (
-            {"activations": {"a": output(outlier=21), "b": output(outlier=500)}},
-            [("outlier_channel", "a")],
-        ),
-        (
-            {"activations": {"a": output(2e4, zeros=0.99, dead=0.9)}},
-            [("dead_units", "a"), ("largest_magnitude", "a"), ("zeros", "a")],
-        ),
-        (
-            {
-                "weights": {
-                    n: row(update_ratio=r, is_matrix=True) for n, r in [("a", 0.2), ("b", 9)]
-                }
-            },
-            [("update_ratio", "b")],
-        ),
-        ({"weights": {"bias": row(update_ratio=9)}}, []),
-        ({"gradients": {"lora.B": row(is_matrix=True), "lora.A": row(0, is_matrix=True)}}, []),
-        (
-            {"gradients": {"b": row(is_matrix=True), "a": row(0, is_matrix=True), "c": row(0)}},
-            [("vanishing_gradient", "a")],
-        ),
-        (
-            {"activation_gradients": {"a": row(NAN)}, "weights": {"w": row(NAN)}},
-            [("not_finite", "w")],
-        ),
-    ],
-)
-def test_the_alarms_of_layers(kinds, expected):
-    assert alarms(layers.LayerChecks(), **kinds) == expected
-
-
-def test_growth_is_held_against_the_first_size():
-    checks = layers.LayerChecks()
-    found = [alarms(checks, activations={"a": row(size)}) for size in (2, 190, 210)]
-    assert found == [[], [], [("growth", "a")]]
-
-
-def test_a_layer_that_starts_at_zero_is_excused_only_until_it_has_learnt():
-    checks, zero = layers.LayerChecks(), output(0, 1, 1, None, is_trained=True)
-    steps = [(zero, 0), (output(1e-9), 1e-9), (output(0.01), 0.01), (zero, 0)]
-    found = [
-        alarms(
-            checks,
-            activations={"up": up},
-            gradients={"up.w": row(is_matrix=True), "down.w": row(gradient, is_matrix=True)},
-        )
-        for up, gradient in steps
-    ]
-    assert found[:3] == [[], [], []]
-    assert found[3] == [("dead_units", "up"), ("zeros", "up"), ("vanishing_gradient", "down.w")]
 
 
 def subjects(*steps):

@@ -125,7 +125,8 @@ def test_a_metric_that_diverges_between_due_steps(tmp_path, kind):
 
     with pytest.warns(TallyboardWarning) as caught:
         train(Monitor(tmp_path, summary_interval=10))
-    assert [str(warning.message) for warning in caught] == ["divergence at step 7: 'loss' is inf"]
+    [warning] = caught
+    assert str(warning.message).startswith("divergence at step 7: 'loss' is inf. An update from")
     diverged = [(step, math.inf) for step in (7, 8, 10, 20)]
     assert read_scalars(tmp_path / "train", "loss") == [(0, 1), *diverged]
     with pytest.raises(FloatingPointError, match="step 7: 'loss'"):

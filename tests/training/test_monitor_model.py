@@ -21,6 +21,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 
 from tallyboard import TallyboardWarning, _native
 from tallyboard.training import Monitor
+from tallyboard.training._checks.advice import AFTER_NAN_IN_A_LOSS
 
 from support.events import read_scalars, read_values
 from support.watching import assert_describes, logged, names_below
@@ -103,7 +104,7 @@ SWITCHES = {
     "learning_rates": {"learning_rate"},
     "weight_statistics": {"weight_mean", "weight_std"},
     "gradient_norms": {"gradient_norm", "total_gradient_norm"},
-    "update_ratios": {"update_ratio"},
+    "update_ratios": {"update_ratio", "unchanged_share"},
     **{n: {n} for n in ("batch_size", "speed", "memory", "weights", "gradients", "activations")},
 }
 
@@ -389,7 +390,7 @@ def test_divergence_names_the_first_tensor_once(tmp_path, model, optimizer, on_d
     with pytest.warns(TallyboardWarning) as caught:
         diverge(monitor, model, optimizer)
     message = "divergence at step 2: 'activations/norm' has 5 NaN and 0 infinite values"
-    assert [str(warning.message) for warning in caught] == [message]
+    assert [str(warning.message) for warning in caught] == [f"{message}. {AFTER_NAN_IN_A_LOSS}"]
     log = logged(tmp_path)
     assert log["not_finite/weights/last.weight"] == {2: 32, 3: 32, 4: 32}
     assert log["activations/norm"][2].num == 75

@@ -83,6 +83,7 @@ def test_what_a_due_step_moves(tmp_path, dtype, histograms):
         if name == "device":
             elements = 2 * sum(p.numel() for p in model.parameters()) + 48 * (128 + 3 * 256 + 50)
             once = histograms * elements * dtype.itemsize
+            once += histograms * 8 * (128 + 3 * 256 + 50)  # The peak of each channel.
             for seen in (first, due):
                 assert once <= seen.bytes < once + 1000 * PARAMETERS
                 assert histograms or seen.waits == 2

@@ -308,7 +308,9 @@ def test_each_metric_gets_a_divergence_warning_of_its_own(tmp_path):
         for step in range(12):
             late = math.nan if step > 6 else 1
             monitor.on_batch_end(step, {"best": math.inf, "loss": late, "aux": late})
-    assert [str(warning.message).removeprefix("divergence at ") for warning in caught] == [
+    assert [
+        str(each.message).removeprefix("divergence at ").partition(". ")[0] for each in caught
+    ] == [
         "step 0: 'best' is inf",
         "step 7: 'loss' is nan",
         "step 7: 'aux' is nan",

@@ -18,7 +18,7 @@ from torch import nn
 from tallyboard import TallyboardWarning
 from tallyboard._snapshot.rows import FORMAT_LOSSES
 from tallyboard.training import JsonWriter, Monitor
-from tallyboard.training._output import font
+from tallyboard.training._output import lettering
 
 from support.watching import logged, lost_shares, measured, names_below
 
@@ -46,7 +46,8 @@ def test_a_healthy_run_has_no_warning_and_no_alarm(tmp_path):
     assert list(texts) == list(log["_overview/loss"]) == list(range(0, 91, 10))
     assert not any(b"**" in text.string_val[0] for text in texts.values())
     assert log["_overview/loss"] == log["loss"]
-    assert len(names_below(log, "_overview")) == 15
+    assert len(names_below(log, "_overview")) == 16
+    assert log[f"_overview/{min(names_below(log, '_overview'))}"] == log["loss"], "the first card"
 
 
 @pytest.mark.parametrize(
@@ -221,25 +222,28 @@ def test_a_name_stays_text(tmp_path, name):
 def test_the_picture_shows_the_blamed_layer_among_many(tmp_path):
     model = nn.Sequential(*(nn.Identity() for _ in range(300)), nn.Linear(2, 2))
     options = {"summary_interval": None, "distribution_interval": 1, "skip": ["gradients"]}
-    with Monitor(tmp_path, model, include=["?", "30?"], **options) as monitor:
+    monitor = Monitor(tmp_path, model, include=["*[0-4]"], **options)
+    with pytest.warns(TallyboardWarning, match="at step 99, .* '300'"), monitor:  # noqa: PT031
         for step in range(100):
             model[300].bias.data[0] = 1e5 if step == 99 else 0
             model(torch.ones(1, 2))
             monitor.on_batch_end(step, {})
     encoded = logged(tmp_path)["_overview/heat_map"][99].encoded_image_string
-    is_red = (np.asarray(Image.open(io.BytesIO(encoded))) == (200, 20, 30)).all(axis=2)
-    label = font.pixels("300")
+    pixels = np.asarray(Image.open(io.BytesIO(encoded)))
+    is_red, is_reddish = (pixels == (200, 20, 30)).all(axis=2), pixels[..., 0] > pixels[..., 1]
+    label = lettering.line("300", 12)[:-1] > 0
     windows = np.lib.stride_tricks.sliding_window_view(
-        is_red[:, 2 : 2 + label.shape[1]], label.shape
+        is_reddish[39:, 2 : 2 + label.shape[1]], label.shape
     )
     assert (windows == label).all(axis=(2, 3)).sum() == 1
     assert is_red[:, -5].any(), "the last step is alarming"
-    assert not is_red[34:120, 30:280].any()
+    assert not is_red[39:180, 30:280].any()
 
 
 def test_a_pytree_has_an_overview_of_its_weights(tmp_path):
     tree = {"dense": {"kernel": np.ones((4, 4), np.float32), "count": np.arange(3)}}
-    with Monitor(tmp_path, tree, **EVERY_STEP) as monitor:
+    monitor = Monitor(tmp_path, tree, **EVERY_STEP)
+    with pytest.warns(TallyboardWarning, match="'dense/kernel' is 500"), monitor:  # noqa: PT031
         for step in range(2):
             monitor.on_batch_end(step, {})
             tree["dense"]["kernel"] *= 500

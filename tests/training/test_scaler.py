@@ -48,7 +48,8 @@ def test_each_stall_gets_one_warning(tmp_path):
     assert first == (
         "at step 29, the GradScaler skipped 20 of the last 30 steps, and its scale fell from "
         "6.55e+04 to 0.0625. Going back from the loss, 'weight' is the first whose gradient "
-        "overflows"
+        "overflows. A skipped step trains nothing. Run the part that overflows in float32 or "
+        "bfloat16."
     )
     assert second.startswith("at step 119, ")
     log = logged(tmp_path)

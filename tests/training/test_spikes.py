@@ -136,6 +136,7 @@ def test_the_trace_has_the_rates_and_then_everything(tmp_path, announces):
     log = logged(tmp_path)
     assert log.pop("learning_rate/0") == {step: step / 1024 for step in (0, 49, 50, 51)}
     assert list(log.pop("loss")) == list(log.pop("_overview/loss")) == [0, 50, 51]
+    assert list(log.pop("_overview/_loss")) == [0, 50, 51]
     assert {tuple(steps) for steps in log.values()} == {(0, 51)}
     assert {"activations/0", "gradients/0.bias", "_overview/heat_map"} < set(log)
 

@@ -18,6 +18,7 @@ _TERMS = {
     "GLOB": "a pattern in which * stands for any text, such as 'val/*'. Quote it in a shell",
     "Monitor": "tallyboard.training.Monitor, which logs a model's layers while it trains",
     "fingerprint": "a few numbers for each tensor, from a Monitor with fingerprint_interval=1",
+    "finding": "a warning, which is worth stopping a run for, or a note about what may be meant",
     "kernel": "the code that counts histograms, in a form for each family of CPU instructions",
     "spool": "a local copy in which events wait to be sent to slow or remote storage",
 }

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tallyboard import _native
-from tallyboard._cli import check, diff, export, info, ls, rewrite, run
+from tallyboard._cli import check, diagnose, diff, export, info, ls, rewrite, run
 from tallyboard._cli.console import Console
 from tallyboard._cli.help import Parser
 from tallyboard._reading.listener import describe
@@ -19,7 +19,14 @@ _DESCRIPTION = (
     "Each COMMAND has a help text of its own."
 )
 _EXAMPLES = ["tallyboard run train.py", "tallyboard ls runs", "tallyboard export --help"]
-_READING = {"ls": ls, "export": export, "check": check, "rewrite": rewrite, "diff": diff}
+_READING = {
+    "ls": ls,
+    "export": export,
+    "check": check,
+    "rewrite": rewrite,
+    "diagnose": diagnose,
+    "diff": diff,
+}
 # As shells report a process that SIGINT or SIGPIPE has ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

@@ -76,6 +76,15 @@ def distances(first: Tensor, second: Tensor) -> Tensor:
     return found.sqrt_()
 
 
+def unequal(first: Tensor, second: Tensor) -> Tensor:
+    """For each piece, the number of places where the two differ. A float32 holds it exactly."""
+    torch = sys.modules["torch"]
+    pairs = zip(*(arrays.split(each, PIECE_ELEMENTS) for each in (first, second)), strict=True)
+    counts = [a.ne(b).sum(dtype=torch.float32) for a, b in pairs]
+    found: Tensor = counts[0].view(1) if len(counts) == 1 else torch.stack(counts)
+    return found
+
+
 def _pieces(job: Job) -> Iterator[Tensor]:
     for part in job.parts:
         yield from arrays.split(tensors.in_memory_order(part), PIECE_ELEMENTS)

@@ -57,12 +57,14 @@ class Channels(NamedTuple):
     """The share of an output's channels that are all zero, and its highest channel.
 
     `outlier_ratio` is that channel's peak over the peak of the channel a tenth of the way down the
-    ranking. It is None if the second is zero, or the first is not finite.
+    ranking. It is None if the second is zero, or the first is not finite. `peaks` has each
+    channel's largest magnitude as a float32.
     """
 
     dead_share: float
     outlier_ratio: float | None
     outlier_channel: int
+    peaks: bytes
 
 
 class Size(NamedTuple):
@@ -93,6 +95,8 @@ class Row:
     channels: Channels | None = None
     # The norm of the optimizer's change to a weight, over the norm of the new value.
     update_ratio: float | None = None
+    # The share of a weight's values that this change left as they were.
+    unchanged_share: float | None = None
     size: Size | None = None
     # Whether a parameter has two or more dimensions.
     is_matrix: bool = False

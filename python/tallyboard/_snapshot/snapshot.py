@@ -38,7 +38,11 @@ class Snapshot:
     learning_rates: dict[int, float] = field(default_factory=dict)
     total_gradient_norm: float | None = None
     total_gradient_norm_before_clipping: float | None = None
+    # Of all the weights that have an update ratio.
+    unchanged_share: float | None = None
     batch_size: int | None = None
+    # Changes when a module of the model is added, removed or replaced.
+    structure_id: int | None = None
     # The model's first input images, side by side.
     images: NDArray[Any] | None = None
     # Each of these three is a few named numbers.
@@ -79,9 +83,14 @@ class Snapshot:
 
 
 def _joined(first: Row, later: Row) -> Row:
-    ratio = later.update_ratio if first.update_ratio is None else first.update_ratio
+    updated = later if first.update_ratio is None else first
     measured = later if first.stats is None else first
-    return replace(measured, update_ratio=ratio, topics=first.topics | later.topics)
+    return replace(
+        measured,
+        update_ratio=updated.update_ratio,
+        unchanged_share=updated.unchanged_share,
+        topics=first.topics | later.topics,
+    )
 
 
 class Snapshots(dict[int, Snapshot]):

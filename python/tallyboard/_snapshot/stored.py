@@ -28,7 +28,7 @@ VERSION = 1
 MEASURES = (
     *("count", "nan_count", "inf_count", "norm", "min", "max", "mean", "std", "rms"),
     *("zero_share", *rows.FORMAT_LOSSES, "dead_share", "outlier_ratio", "outlier_channel"),
-    "update_ratio",
+    *("update_ratio", "unchanged_share"),
 )
 _MIN, _ZEROS, _DEAD, _UPDATE = map(
     MEASURES.index, ("min", "zero_share", "dead_share", "update_ratio")
@@ -106,8 +106,10 @@ def _measures(row: rows.Row) -> list[float]:
         shares = row.precision.zero_share, *row.precision.losses
         values[_ZEROS : _ZEROS + len(shares)] = shares
     if row.channels is not None:
-        dead_share, ratio, channel = row.channels
+        dead_share, ratio, channel, _ = row.channels
         values[_DEAD:_UPDATE] = dead_share, math.nan if ratio is None else ratio, channel
     if row.update_ratio is not None:
         values[_UPDATE] = row.update_ratio
+    if row.unchanged_share is not None:
+        values[_UPDATE + 1] = row.unchanged_share
     return values

@@ -334,7 +334,7 @@ class Monitor:
             ending.callback(unobserved, self._probes.close)
             if not was_closed:
                 ending.callback(lambda: self._steps.tell(self._inspections.finish()))
-                ending.callback(self._train.finish_step)
+                ending.callback(self._steps.finish)
                 self._steps.catch_up()
 
     def __enter__(self) -> Self:

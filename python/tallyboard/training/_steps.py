@@ -142,6 +142,11 @@ class Steps:
             self._check_and_write(Snapshots(), self._origin[0], NOTHING)
             self._report_findings()
 
+    def finish(self) -> None:
+        """Writes and checks a step that was still waiting for rows."""
+        self._run.finish_step()
+        self.tell(self._checks.without_repeats(self._run.take_layer_findings()))
+
     def _log(
         self, step: int, metrics: Mapping[str, Any], batch_size: int | None, is_new_step: bool
     ) -> None:
@@ -153,7 +158,7 @@ class Steps:
             if not is_new_step and clock.is_guessing and probes.saw_forward is not None:
                 self._speedometer.repeats_are_batches = probes.saw_forward
             self._check_and_write(snapshots, step, due.topics)
-            if not probes.is_overdue or self._checks.divergence.has_findings:
+            if not (probes.is_overdue or self._checks.divergence.has_findings):
                 run.finish_step()
             self._validation.end()
             if due.finishes_file:
@@ -213,7 +218,12 @@ class Steps:
         """Comes after the step has been written, since it may raise."""
         replay = self._replay if self._probes.has_recorder else None
         mistakes = self._inspections.take_findings(may_wait)
-        self.tell(mistakes + unobserved(self._checks.take_findings, replay, self._probes.gradients))
+        has_diverged = self._checks.divergence.has_findings
+        findings = unobserved(self._checks.take_findings, replay, self._probes.gradients)
+        if has_diverged:  # The overview has waited for the recorder to name the source.
+            self._run.finish_step()
+        of_layers = self._checks.without_repeats(self._run.take_layer_findings())
+        self.tell(mistakes + findings + of_layers)
 
     def _replay(self, step: int) -> Recording:
         recording = Recording(self._probes.recording(step), step)
@@ -223,6 +233,7 @@ class Steps:
     def _roll_back(self) -> None:
         """Starts afresh, for training that has gone back to a checkpoint."""
         self.catch_up()
+        self.finish()
         for part in (self._probes, self._checks, self._run):
             part.restart()
         self._clock.roll_back()

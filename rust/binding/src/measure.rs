@@ -20,13 +20,17 @@ pub struct Measured {
     magnitudes: Option<[u64; 6]>,
     channels: Option<(usize, f64, f64, usize)>,
     fingerprint: Option<Py<PyBytes>>,
+    peaks: Option<Py<PyBytes>>,
 }
 
 impl Measured {
     fn new(py: Python, found: core::Measured) -> PyResult<Self> {
         let histogram = found.histogram.map(|each| Py::new(py, Histogram(each)));
         let fingerprint = found.fingerprint.map(|each| packed(py, &each));
+        let channels = found.channels.as_ref();
+        let peaks = channels.map(|of| to_bytes(py, bytemuck::cast_slice(&of.peaks)));
         Ok(Self {
+            peaks: peaks.transpose()?.map(Bound::unbind),
             stats: Py::new(py, Statistics(found.stats))?,
             histogram: histogram.transpose()?,
             magnitudes: found.magnitudes,
@@ -87,7 +91,7 @@ pub fn fingerprints<'py>(jobs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
     outcomes(py, results, |found| packed(py, &found))
 }
 
-/// The 2-norm of each pair's difference, or in its place the reason for refusing the pair.
+/// The 2-norm of each pair's difference and how many values differ, or the reason for refusing it.
 #[pyfunction]
 pub fn distances<'py>(pairs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
     let owners: Vec<(Py<Array>, Py<Array>)> = collected(pairs.iter().map(|pair| pair.extract()))?;
@@ -98,7 +102,7 @@ pub fn distances<'py>(pairs: &Bound<'py, PyList>) -> PyResult<Any<'py>> {
     let results = interruptible(py, stored_len(views.iter().flatten()), |runtime, stop| {
         core::distances(&views, runtime, stop)
     })?;
-    outcomes(py, results, Ok)
+    outcomes(py, results, |each| Ok((each.squares.sqrt(), each.unequal)))
 }
 
 /// The largest magnitude and the 2-norm, which NaN and infinity spoil, and the number of values.

@@ -108,7 +108,7 @@ def alarms_in_the_overview(directory):
     """An outlier channel comes first, and then dead units."""
     model = seeded(a=Linear(4, 16), relu=nn.ReLU(), b=Linear(16, 16), head=Linear(16, 2))
     optimizer = torch.optim.SGD(model.parameters(), RATE / 1024)
-    options = {"distribution_interval": 2, "exclude": ["*.bias"], "skip": ["spikes"]}
+    options = {"distribution_interval": 2, "exclude": ["[bh]*.bias"], "skip": ["spikes"]}
     with Monitor(directory, model, optimizer, **options) as monitor:
         for step in range(5):
             if step == 2:

@@ -8,8 +8,9 @@ import math
 import re
 import warnings
 import zlib
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
+import numpy as np
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from tallyboard import TallyboardWarning
@@ -58,13 +59,27 @@ def _fields(value):
         return [int(histogram.num), histogram.min, histogram.max, *sums, counts]
     if kind == "image":
         pixels = decoded(value.image.encoded_image_string)
-        return ["x".join(map(str, pixels.shape)), _checksum(pixels.tobytes())]
+        pinned = _cells(pixels) if "_overview/" in value.tag else pixels
+        return ["x".join(map(str, pixels.shape)), _checksum(pinned.tobytes())]
     if plugin.plugin_name == "hparams":
         data = HParamsPluginData.FromString(plugin.content)
         given = sorted(data.session_start_info.hparams.items())
         return [data.WhichOneof("data"), *(f"{name} {str(v).strip()}" for name, v in given)]
     assert plugin.plugin_name == "text", value
     return [text.decode() for text in value.tensor.string_val]
+
+
+def _cells(heat_map):
+    """The colours of each row's cells in turn. Letters differ with the version of Pillow."""
+    cells, top, line = [], 40, 14
+    while (heat_map[top : top + line - 1, -3] == heat_map[top, -3]).all() and top < 180:
+        if (heat_map[top, -3] == 255).all():
+            break
+        # A row of cells has the same colours at its top and at its bottom, and a label has not.
+        row = heat_map[top][(heat_map[top] == heat_map[top + line - 2]).all(axis=1)]
+        cells += [colour for colour, _ in groupby(map(tuple, row)) if len(set(colour)) > 1]
+        top += line
+    return np.array(cells, np.uint8)
 
 
 def _checksum(data):

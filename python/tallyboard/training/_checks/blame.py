@@ -33,6 +33,11 @@ class Culprit(NamedTuple):
     series: Series
     step: int
 
+    @property
+    def is_output(self) -> bool:
+        """Whether it is a layer's output, and not a gradient."""
+        return self.series.measure in _OF_OUTPUTS
+
 
 Numbers = Mapping[Series, float]
 
@@ -49,6 +54,11 @@ class Recording:
         self.learning_rates = {each.step: each.learning_rates for each in snapshots}
         self.culprit = self._find_culprit()
 
+    @property
+    def has_nan(self) -> bool:
+        """Whether any of the numbers is NaN or infinite."""
+        return not all(math.isfinite(x) for each in self.numbers.values() for x in each.values())
+
     def explanation(self) -> str:
         """A sentence or two for the warning."""
         if self.culprit is None:
@@ -64,6 +74,10 @@ class Recording:
             f"The first layer to go wrong was {series.name!r}, at step {began}: its {measure} in "
             f"steps {shown[0]} to {shown[-1]} was {values}.{self._rate_jump(began)}"
         )
+
+    def with_culprit(self, subject: str) -> str:
+        """A finding's subject, and the layer or parameter that went wrong first."""
+        return subject if self.culprit is None else f"{subject}, {self.culprit.series.name}"
 
     def severities(self) -> dict[int, dict[str, float]]:
         """Each output's severity at each step. From 1 on, it counts as wrong."""

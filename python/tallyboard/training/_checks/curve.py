@@ -1,15 +1,24 @@
 """The recent range of a metric, and the rule for a value that is far outside it."""
 
+import math
 import sys
 
 # The range is that of this many values, and is worked out again after each `_STRIDE` of them.
 _WINDOW, _STRIDE = 128, 32
-_FEW = 16
+FIRST_RANGE, _FEW = 4, 16
 # How many times the spread of the recent values a spike lies beyond them.
 _SPREADS = 3
 # The least spread, as a share of the median. It keeps a steady curve from being too sensitive.
 _LEAST_SPREAD = 0.03
 COOL_DOWN = 100
+# A spike in a loss is worth a word if it rises by this share of the usual value.
+WORRYING_RISE = 0.5
+# It is grave if, on a logarithmic scale, it rises this many times as far as any recent value.
+_GRAVE_POWER = 3
+# For a curve that is short or not positive, a factor takes the place of that power.
+_GRAVE_FACTOR = 10
+# A loss that has all but vanished may rise many times over, and still be small beside its start.
+_SHARE_OF_START = 0.05
 
 
 class Curve:
@@ -20,6 +29,7 @@ class Curve:
     """
 
     __slots__ = (
+        "_calm_spread",
         "_count",
         "_healed_at",
         "_high",
@@ -28,7 +38,11 @@ class Curve:
         "_peaks",
         "_quiet_until",
         "_room",
+        "_start",
+        "_widest",
         "_window",
+        "grave_above",
+        "typical",
     )
 
     def __init__(self) -> None:
@@ -36,8 +50,25 @@ class Curve:
         self._low, self._high = -sys.float_info.max, sys.float_info.max
         self._window: list[float] = []
         self._new: list[float] = []
-        self._room, self._count, self._healed_at = 4, 0, 0
+        self._room, self._count, self._healed_at = FIRST_RANGE, 0, 0
         self._quiet_until, self._peaks = 0, (0.0, 0.0)
+        # The median of the recent values, once there are enough to have a range; and the first.
+        self.typical: float | None = None
+        self._start: float | None = None
+        # The level above which the current spike is grave.
+        self.grave_above = math.inf
+        # Outside spikes: all ranges so far together, and the last spread.
+        self._widest: tuple[float, float] | None = None
+        self._calm_spread = 0.0
+
+    def after_roll_back(self) -> "Curve":
+        """A curve that goes on from a checkpoint, and so may begin wherever this one has been."""
+        curve = Curve()
+        if self._widest is not None:
+            curve._low, curve._high = curve._widest = self._widest
+            curve.typical, curve._start = self.typical, self._start
+            curve._room, curve._calm_spread = 1, self._calm_spread
+        return curve
 
     def is_usual(self, value: float) -> bool:
         """Whether the value is finite and near the recent ones. If so, it becomes one of them."""
@@ -56,6 +87,9 @@ class Curve:
         count, (lowest, highest) = self._count + len(self._new), self._peaks
         if count >= self._quiet_until:
             self._quiet_until, lowest, highest = count + COOL_DOWN, self._low, self._high
+            self.grave_above = self._grave_level()
+        elif self._quiet_until < COOL_DOWN + _FEW:  # That level came from too few values.
+            self.grave_above = self._grave_level()
         self._peaks = min(lowest, value), max(highest, value)
         self._new.append(value)  # If the curve stays here, the range follows it.
         if len(self._new) == self._room:
@@ -68,22 +102,38 @@ class Curve:
         self._healed_at = count + COOL_DOWN
         return count >= healed_at
 
-    @property
-    def typical(self) -> float | None:
-        """The median of the recent values, once there are enough to have a range."""
-        return sorted(self._window)[len(self._window) // 2] if self._window else None
+    def _grave_level(self) -> float:
+        """A loss with a long tail, as that of small batches late in training, may rise far."""
+        values = self._window + self._new or [self._high]
+        recent = sorted(values[-_STRIDE:])
+        typical, highest = recent[len(recent) // 2], recent[-1]
+        if not typical:  # A loss that is mostly zero has no scale.
+            return math.inf
+        if recent[0] > 0:
+            level = typical * min(highest / typical, 1e9) ** _GRAVE_POWER
+        else:
+            level = typical + _GRAVE_FACTOR * (max(values) - min(values) or abs(typical))
+        share = WORRYING_RISE if len(recent) >= _FEW else _GRAVE_FACTOR
+        least_rise = max(share * abs(typical), _SHARE_OF_START * abs(self._start or 0))
+        return max(level, typical + least_rise)
 
     def _renew(self) -> None:
         self._count += len(self._new)
         self._window, self._new = (self._window + self._new)[-_WINDOW:], []
         self._room = min(self._count, _STRIDE)
         values = sorted(self._window)
-        tenth = len(values) // 10
+        tenth, self.typical = len(values) // 10, values[len(values) // 2]
+        self._start = self.typical if self._start is None else self._start
         # A few values say little about the noise, so at first a spike must be several times them.
         least = _LEAST_SPREAD if len(values) >= _FEW else 1
-        spread = max(values[-1 - tenth] - values[tenth], least * abs(values[len(values) // 2]))
+        spread = max(values[-1 - tenth] - values[tenth], least * abs(self.typical))
+        if len(values) < FIRST_RANGE:  # Only after a roll-back.
+            spread, values = max(spread, self._calm_spread), [values[0], *values, values[-1]]
         if not spread and len(values) < _FEW:
             return
         # The two extremes are left out, so that one spike does not hide the next.
         self._low = max(values[1] - _SPREADS * spread, -sys.float_info.max)
         self._high = min(values[-2] + _SPREADS * spread, sys.float_info.max)
+        if self._count >= self._quiet_until:
+            low, high = self._widest or (self._low, self._high)
+            self._widest, self._calm_spread = (min(low, self._low), max(high, self._high)), spread

@@ -1,11 +1,14 @@
 """Finds NaN and infinite values, and the tensor in which they began."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from tallyboard._snapshot.finding import WARNING, Finding
+from tallyboard._snapshot.finding import NOTE, WARNING, Finding
 from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, WEIGHTS, Key
 from tallyboard._snapshot.snapshot import Snapshot
+from tallyboard.training._checks.advice import AFTER_NAN_IN_A_LOSS, AFTER_NAN_IN_A_METRIC
+from tallyboard.training._checks.blame import Recording
 from tallyboard.training._checks.names import DIVERGENCE
 from tallyboard.training._loop.metrics import is_loss
 
@@ -51,6 +54,11 @@ class Divergence:
         """Whether `take_findings` would give any."""
         return any(fault.subject not in self.reported for fault in self._faults)
 
+    @property
+    def has_told_of_loss(self) -> bool:
+        """Whether a loss in training has had a warning, and has not been finite for long since."""
+        return not self._bad_losses.isdisjoint(self.reported)
+
     def examine_training(self, snapshot: Snapshot, previous_step: int | None) -> None:
         """Notes the faults of a training step. `previous_step` is the step reported before it."""
         step, tensors = snapshot.step, _tensor_faults(snapshot, "")
@@ -66,15 +74,14 @@ class Divergence:
             self._spoiled_step = step if self._spoiled_step is None else self._spoiled_step
         elif snapshot.rows:
             self._clean_step, self._spoiled_step = step, None
-        # The recorder adds the true source to the finding.
-        hides_source = bool(tensors) and self.has_spread and not self._has_recorder
+        hides_source = bool(tensors) and self.has_spread
         if hides_source or not snapshot.of_kind(ACTIVATIONS):
             metrics = [
                 self._with_advice(each) if each.subject in bad_losses else each for each in metrics
             ]
         if not hides_source:
             self._add([*tensors.values()], metrics)
-        elif loss_is_bad or self._bad_losses & self.reported:  # The loss has the one finding.
+        elif loss_is_bad or self.has_told_of_loss:  # The loss has the one finding.
             self._add([], metrics)
             self._weights_are_reported |= any(key.kind == WEIGHTS for key in tensors)
         else:
@@ -84,19 +91,36 @@ class Divergence:
         """Notes the faults of anything but a training step."""
         self._add([*_tensor_faults(snapshot, prefix).values()], _metric_faults(snapshot, prefix))
 
-    def take_findings(self) -> list[Finding]:
-        """The faults that are new since the last call, causes first."""
+    def take_findings(self, replay: Callable[[int], Recording] | None = None) -> list[Finding]:
+        """The faults that are new since the last call, causes first.
+
+        `replay` gives the flight recorder's steps, which explain the first.
+        """
         faults, self._faults = self._faults, []
         firsts = {fault.subject: fault for fault in reversed(faults)}
         new = [f for f in faults if f is firsts[f.subject] and f.subject not in self.reported]
+        is_follow_up = self.has_told_of_loss and bool(new) and new[0].kind is not None
         if not self.raises:
             self.reported.update(fault.subject for fault in new)
             self._weights_are_reported |= any(fault.kind == WEIGHTS for fault in new)
+        if is_follow_up:
+            subject, description, step, _ = new[0]
+            message = f"at step {step}, {description}, and all that is computed before it is finite"
+            # The recorder has named the source in the loss's warning.
+            return [] if self._has_recorder else [Finding(DIVERGENCE, NOTE, subject, step, message)]
         told = new[:1] if new and new[0].kind else [fault for fault in new if not fault.kind]
-        return [
-            Finding(DIVERGENCE, WARNING, subject, step, f"divergence at step {step}: {description}")
-            for subject, description, step, _ in told
-        ]
+        return [self._finding(fault, replay if fault is told[0] else None) for fault in told]
+
+    def _finding(self, fault: _Fault, replay: Callable[[int], Recording] | None) -> Finding:
+        subject, description, step, kind = fault
+        message = f"divergence at step {step}: {description}. "
+        is_in_training = kind is not None or subject in self._bad_losses
+        if replay is not None:
+            recording = replay(step)
+            subject = recording.with_culprit(subject)
+            message += f"{recording.explanation()} "
+        message += AFTER_NAN_IN_A_LOSS if is_in_training else AFTER_NAN_IN_A_METRIC
+        return Finding(DIVERGENCE, WARNING, subject, step, message)
 
     def _add(self, tensors: list[_Fault], metrics: list[_Fault]) -> None:
         """The metrics are computed after the forward pass, and before all else."""
@@ -126,8 +150,8 @@ class Divergence:
         """
         if loss_is_bad and first.kind != ACTIVATIONS:
             return False
-        weights = [stats for key, _, stats in snapshot.statistics() if key.kind == WEIGHTS]
-        if weights and not any(stats.not_finite for stats in weights):
+        weights = {key: stats for key, _, stats in snapshot.statistics() if key.kind == WEIGHTS}
+        if weights and not any(stats.not_finite for stats in weights.values()):
             return True
         if self._spoiled_step is not None and self._spoiled_step < snapshot.step:
             return False
@@ -136,9 +160,13 @@ class Divergence:
         # The step before was not measured. Is anything finite that a bad update would have spoiled?
         if first.kind != ACTIVATIONS and any(map(is_loss, snapshot.metrics)):
             return True
+        # An update spoils only the rows of an embedding that were used, and a batch may miss them.
+        partly_spoiled = {key.layer for key, of in weights.items() if of.not_finite and of.num}
         for key, row, _ in snapshot.statistics():
             if key == first:
                 break
+            if key.kind == ACTIVATIONS and key.layer in partly_spoiled:
+                continue
             if key.kind != ACTIVATION_GRADIENTS and (row.is_trained or key.kind != ACTIVATIONS):
                 return True
         return False

@@ -3,7 +3,7 @@
 DIVERGENCE, SPIKES, STALLED_SCALER = "divergence", "spikes", "stalled-scaler"
 INHERITED = "inherited"
 
-_LAYERS = "a Monitor with a model and distribution_interval"
+_LAYERS = "a Monitor with a model, and two steps of its distribution_interval"
 
 # The checks for mistakes, by what they need to see.
 OF_MODELS = frozenset(
@@ -26,7 +26,7 @@ MISTAKE_NOTES = frozenset(
 # What each check needs. `tallyboard diagnose` says so if a run has gone without the check.
 NEEDS = {
     DIVERGENCE: "scalars",
-    SPIKES: "a loss among the scalars",
+    SPIKES: "a loss with five points or more",
     STALLED_SCALER: "a Monitor that is given the GradScaler",
     "update-ratio": _LAYERS,
     "outlier-channel": _LAYERS,
@@ -34,6 +34,7 @@ NEEDS = {
     "growth": _LAYERS,
     "largest-magnitude": _LAYERS,
     "zeros": _LAYERS,
+    "shrinkage": _LAYERS,
     "vanishing-gradient": _LAYERS,
     INHERITED: _LAYERS,
     **dict.fromkeys(sorted(OF_MODELS), "a Monitor that sees a torch model's backward passes"),

@@ -22,6 +22,7 @@ class Outlier(NamedTuple):
     value: float
     typical: float | None
     origin: Origin
+    is_grave: bool
 
 
 class Spikes:
@@ -34,11 +35,12 @@ class Spikes:
         self.outliers: list[Outlier] = []
         # The spike that the next warning is about.
         self.newest: Outlier | None = None
+        self._curves: dict[Any, Curve] = {}
         self.restart()
 
     def restart(self) -> None:
         """Forgets the recent values, for training that has gone back to a checkpoint."""
-        self._curves: dict[Any, Curve] = {}
+        self._curves = {name: curve.after_roll_back() for name, curve in self._curves.items()}
         self.quick_tests.clear()
         self._quiet_until, self._last_size = 0, 0.0
 
@@ -74,4 +76,5 @@ class Spikes:
                 self._divergence.reported.discard(name)
             is_new = name not in self._divergence.reported
         if is_new:
-            self.outliers.append(Outlier(name, value, typical, origin))
+            is_grave = curve is not None and value > curve.grave_above
+            self.outliers.append(Outlier(name, value, typical, origin, is_grave))

@@ -5,19 +5,19 @@ from typing import Any
 
 from tallyboard import _native
 from tallyboard._errors import attempt
-from tallyboard._snapshot.finding import WARNING, Finding
+from tallyboard._snapshot.finding import NOTE, WARNING, Finding
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
+from tallyboard.training._checks.advice import AFTER_SPIKE, AFTER_STALL
 from tallyboard.training._checks.blame import Recording
+from tallyboard.training._checks.curve import COOL_DOWN, WORRYING_RISE
 from tallyboard.training._checks.divergence import Divergence
+from tallyboard.training._checks.layers.alarms import LayerFinding
 from tallyboard.training._checks.names import SPIKES, STALLED_SCALER
 from tallyboard.training._checks.scaler import LossScale
 from tallyboard.training._checks.spikes import Outlier, Spikes
 from tallyboard.training._loop.metrics import is_loss
 from tallyboard.training._loop.rates import Origin
 from tallyboard.training._topics import Topics
-
-# With no layer to blame, a loss gets a warning if it rises by this share of its usual value.
-_WORRYING_RISE = 0.5
 
 
 class Checks:
@@ -26,9 +26,13 @@ class Checks:
     def __init__(self, divergence: Divergence, spikes: Spikes, scale: LossScale | None) -> None:
         self.divergence, self.spikes, self.scale = divergence, spikes, scale
         self.stalls: list[tuple[int, str]] = []
+        # A fault in a layer may show as both of these, and gets only the first warning.
+        self._blaming_spike: tuple[int, str] | None = None
+        self._alarm_step: int | None = None
 
     def restart(self) -> None:
         """Forgets the recent steps, for training that has gone back to a checkpoint."""
+        self._blaming_spike = self._alarm_step = None
         for check in (self.divergence, self.spikes, self.scale):
             if check is not None:
                 check.restart()
@@ -71,35 +75,59 @@ class Checks:
         spike, self.spikes.newest = self.spikes.newest, None
         stalls, self.stalls = self.stalls, []
         others = [self._of_stall(*stall, gradients) for stall in stalls]
-        findings = self.divergence.take_findings()
-        if replay is not None and findings:
-            first = findings[0]
-            findings[0] = first._replace(
-                message=f"{first.message}. {replay(first.step).explanation()}"
-            )
-        elif replay is not None and spike is not None:
-            others += _of_spike(spike, replay(spike.origin.step))
+        findings = self.divergence.take_findings(replay)
+        if spike is not None and not findings:
+            others += self._of_spike(spike, None if replay is None else replay(spike.origin.step))
         return findings + others
+
+    def without_repeats(self, of_layers: list[LayerFinding]) -> list[Finding]:
+        """The layers' findings, but for the faults that a spike's warning has named."""
+        findings = []
+        for finding, onset in of_layers:
+            if onset is not None:
+                step, culprit = self._blaming_spike or (onset.usual_step, None)
+                # Weights that have jumped are a better witness than the recorder.
+                agrees = onset.jumped is None or onset.jumped.layer == culprit
+                if agrees and step > onset.usual_step:
+                    continue
+                self._alarm_step = finding.step
+            findings.append(finding)
+        return findings
+
+    def _of_spike(self, spike: Outlier, recording: Recording | None) -> list[Finding]:
+        step = spike.origin.step
+        is_explained = self._alarm_step is not None and step < self._alarm_step + COOL_DOWN
+        findings = _of_spike(spike, recording, may_warn=not is_explained)
+        if recording and recording.culprit and any(each.level == WARNING for each in findings):
+            self._blaming_spike = step, recording.culprit.series.name
+        return findings
 
     def _of_stall(self, step: int, stall: str, gradients: Callable[[int], Snapshot]) -> Finding:
         # A loss that is not finite spoils every gradient, and has had its own warning.
-        if not any(map(is_loss, self.divergence.reported)):
-            spoiled = (key for key, _, stats in gradients(step).statistics() if stats.not_finite)
-            if (key := next(spoiled, None)) is not None:
-                stall += f". Going back from the loss, {key.name!r} is the first"
-                stall += " whose gradient overflows"
-        return Finding(STALLED_SCALER, WARNING, "GradScaler", step, f"at step {step}, {stall}")
+        if self.divergence.has_told_of_loss:
+            return Finding(STALLED_SCALER, NOTE, "GradScaler", step, f"at step {step}, {stall}")
+        spoiled = (key for key, _, stats in gradients(step).statistics() if stats.not_finite)
+        if (key := next(spoiled, None)) is not None:
+            stall += f". Going back from the loss, {key.name!r} is the first"
+            stall += " whose gradient overflows"
+        message = f"at step {step}, {stall}. {AFTER_STALL}"
+        return Finding(STALLED_SCALER, WARNING, "GradScaler", step, message)
 
 
-def _of_spike(spike: Outlier, recording: Recording) -> list[Finding]:
-    """A finding only if something seems to be wrong."""
-    name, value, typical, origin = spike
+def _of_spike(spike: Outlier, recording: Recording | None, may_warn: bool) -> list[Finding]:
+    """Only the flight recorder can tell a fault from a hard batch, so only it gives a warning."""
+    name, value, typical, origin, is_grave = spike
     assert typical is not None
-    seems_wrong = recording.culprit is not None
-    if is_loss(name):
-        seems_wrong = value - typical > (0 if seems_wrong else _WORRYING_RISE * abs(typical))
-    message = (
-        f"spike at step {origin.step}: {name!r} is {value:.4g}, and was about {typical:.4g}. "
-        f"{recording.explanation()}"
-    )
-    return [Finding(SPIKES, WARNING, str(name), origin.step, message)] if seems_wrong else []
+    message = f"spike at step {origin.step}: {name!r} is {value:.4g}, and was about {typical:.4g}."
+    subject, is_wrong = str(name), False
+    if recording is not None:
+        message += f" {recording.explanation()}"
+        subject, culprit = recording.with_culprit(subject), recording.culprit
+        # A hard batch has large gradients too, but ordinary outputs.
+        is_wrong = culprit is not None and (culprit.is_output or is_grave)
+        if is_loss(name):
+            is_wrong = is_grave or (is_wrong and value > typical)
+    if is_wrong and may_warn:
+        return [Finding(SPIKES, WARNING, subject, origin.step, f"{message} {AFTER_SPIKE}")]
+    has_risen = is_loss(name) and value - typical > WORRYING_RISE * abs(typical)
+    return [Finding(SPIKES, NOTE, subject, origin.step, message)] if has_risen else []

@@ -1,35 +1,41 @@
-"""A picture of how severe each layer's worst score is, step by step."""
+"""A picture of how far each layer is from its usual state, step by step."""
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tallyboard.training._output import font
+from tallyboard.training._output import lettering
 
-# The room in one of TensorBoard's cards. A larger picture is shrunk, and its labels break up.
+# The room in one of TensorBoard's cards. A larger picture would be shrunk, and its labels blurred.
 _WIDTH, _HEIGHT = 300, 215
-_MARGIN, _LINE = 2, font.HEIGHT + 1
-_TOP = 3 * _LINE + 2 * _MARGIN
-_MOST_LAYERS, _LONGEST_LABEL = 15, 30
+_MARGIN, _LINE, _TOP = 2, 14, 39
+_SMALL, _LARGE = 12, 16
+_MOST_LAYERS, _WIDEST_LABEL = 10, 200
 MOST_STEPS = 64
 
+# The picture is drawn in the indices of a palette. A pixel of text has one of `LEVELS` colours.
 _SHADES = 8
-_PAPER, _INK, _ABSENT, _ALARM, _PALEST = range(5)
+_PAPER = _INK = 0
+_RED_INK = lettering.LEVELS
+_PALEST = 2 * lettering.LEVELS
+_ALARM = _PALEST - 1
+_WHITE = 255, 255, 255
 _PALETTE = np.array(
     [
-        *[(255, 255, 255), (30, 30, 30), (255, 255, 255), (200, 20, 30)],
+        *np.linspace(_WHITE, (0, 0, 0), lettering.LEVELS).round(),
+        *np.linspace(_WHITE, (200, 20, 30), lettering.LEVELS).round(),
         # Blue, which no kind of colour blindness confuses with the red of an alarm.
-        *np.linspace((235, 241, 248), (70, 130, 190), _SHADES).round(),
+        *np.linspace((226, 235, 245), (70, 130, 190), _SHADES).round(),
     ],
     np.uint8,
 )
 # For `bytes.translate`, which is several times as fast as numpy's `take`.
 _CHANNEL_TABLES = [channel.tobytes().ljust(256) for channel in _PALETTE.T]
 
-_LEGEND = {_PALEST: "usual", _PALEST + _SHADES - 1: "unusual", _ALARM: "alarm"}
+_LEGEND = {_PALEST: "usual", _PALEST + _SHADES - 1: "risen", _ALARM: "alarm"}
 
 
 def picture(
@@ -45,55 +51,54 @@ def picture(
     peaks = np.fmax.reduce(table, axis=1)
     is_other = [name != blamed for name in layers]
     rows = np.sort(np.lexsort((-np.minimum(peaks, 1), is_other))[:_MOST_LAYERS])
-    labels = [_shortened(layers[row], _LONGEST_LABEL) for row in rows]
 
-    left = 2 * _MARGIN + font.WIDTH * max(map(len, labels))
-    bottom, right = _TOP + _LINE * len(rows), _WIDTH - _MARGIN
-    colours = (_INK if is_other[row] else _ALARM for row in rows)
-    canvas = _background(tuple(zip(labels, colours, strict=True)), len(layers)).copy()
-    write = partial(_write, canvas)
-    title, detail = (_shortened(text, _WIDTH // font.WIDTH - 1) for text in headline)
-    colour, zoom = _INK if blamed is None else _ALARM, 1 + (2 * len(title) * font.WIDTH < _WIDTH)
-    write(title, _MARGIN, _MARGIN, colour, zoom)
-    write(detail, _MARGIN, _MARGIN + 2 * _LINE - 1, colour)
-    lines = canvas[_TOP - 1 : bottom - 1].reshape(len(rows), _LINE, _WIDTH)
-    lines[:, :-1, left:right] = _colours(table[rows], right - left)[:, None]
-    first, last = str(steps[0]), str(steps[-1])
-    write(f"step {first}", left, bottom + 1)
-    if len(steps) > 1:
-        write(last, max(right - font.WIDTH * len(last), 0), bottom + 1)
+    labels = tuple((layers[row], _INK if is_other[row] else _RED_INK) for row in rows)
+    background, left = _background(labels, len(layers), bool((peaks >= 1).any()))
+    canvas, bottom, right = background.copy(), _TOP + _LINE * len(rows), _WIDTH - _MARGIN
+    (title, detail), ink = headline, _INK if blamed is None else _RED_INK
+    fits = lettering.line(title, _LARGE).shape[1] <= right - _MARGIN
+    _write(canvas, lettering.fitted(title, _LARGE if fits else _SMALL, right - _MARGIN), 0, 0, ink)
+    _write(canvas, lettering.line(detail, _SMALL), 0, _LARGE + 4, ink)
+    lines = canvas[_TOP:bottom].reshape(len(rows), _LINE, _WIDTH)
+    lines[:, 1:, left:right] = _colours(table[rows], right - left)[:, None]
+    first = lettering.line(f"step {steps[0]}", _SMALL)
+    last = lettering.line(str(steps[-1]) if len(steps) > 1 else "", _SMALL)
+    last_left = right - _MARGIN - last.shape[1]
+    _write(canvas, first, min(left - _MARGIN, last_left - first.shape[1] - _LINE), bottom + 1)
+    _write(canvas, last, last_left, bottom + 1)
     indices = canvas.tobytes()
     planes = b"".join(indices.translate(channel) for channel in _CHANNEL_TABLES)
     return np.frombuffer(planes, np.uint8).reshape(3, _HEIGHT, _WIDTH)
 
 
 @lru_cache(maxsize=4)
-def _background(labels: tuple[tuple[str, int], ...], layers: int) -> NDArray[np.uint8]:
-    """The rows' labels in their colours, and the legend. They seldom change between steps."""
-    canvas = np.full((_HEIGHT, _WIDTH), _PAPER, np.uint8)
-    write = partial(_write, canvas)
-    for line, (label, colour) in enumerate(labels):
-        write(label, _MARGIN, _TOP + line * _LINE, colour)
-    y, x = _TOP + _LINE * (len(labels) + 1) + _MARGIN, _MARGIN
+def _background(
+    labels: tuple[tuple[str, int], ...], layers: int, has_alarm: bool
+) -> tuple[NDArray[np.uint8], int]:
+    """The rows' labels and the legend, which seldom change; and where the cells begin."""
+    canvas, widest = np.full((_HEIGHT, _WIDTH), _PAPER, np.uint8), 0
+    for row, (name, ink) in enumerate(labels):
+        text = lettering.fitted(name, _SMALL, _WIDEST_LABEL)
+        _write(canvas, text, 0, _TOP + row * _LINE, ink)
+        widest = max(widest, text.shape[1])
+    x, y = 0, _TOP + _LINE * (len(labels) + 1) + 4
     for colour, meaning in _LEGEND.items():
-        canvas[y : y + 7, x : x + 9] = colour
-        write(meaning, x + 12, y)
-        x += 18 + font.WIDTH * len(meaning)
+        if colour != _ALARM or has_alarm:  # A healthy run's picture has no red at all.
+            canvas[y + 3 : y + 13, _MARGIN + x : _MARGIN + x + 10] = colour
+            _write(canvas, text := lettering.line(meaning, _SMALL), x + 13, y)
+            x += 22 + text.shape[1]
     if len(labels) < layers:
-        write(f"{len(labels)} of {layers} layers", x + font.WIDTH, y)
-    return canvas
+        text = lettering.line(f"{len(labels)} of {layers} layers", _SMALL)
+        _write(canvas, text, _WIDTH - 2 * _MARGIN - text.shape[1], y)
+    return canvas, widest + 3 * _MARGIN
 
 
 def _write(
-    canvas: NDArray[np.uint8], text: str, x: int, y: int, colour: int = _INK, zoom: int = 1
+    canvas: NDArray[np.uint8], text: NDArray[np.uint8], x: int, y: int, ink: int = _INK
 ) -> None:
-    ink = _ink(text, zoom)[:, : _WIDTH - x]
-    canvas[y : y + len(ink), x : x + ink.shape[1]][ink] = colour
-
-
-@lru_cache(maxsize=256)
-def _ink(text: str, zoom: int) -> NDArray[np.bool_]:
-    return font.pixels(text).repeat(zoom, 0).repeat(zoom, 1)
+    left = _MARGIN + max(x, 0)
+    text = text[:, : _WIDTH - left]
+    np.copyto(canvas[y : y + len(text), left : left + text.shape[1]], text + ink, where=text > 0)
 
 
 def _colours(table: NDArray[np.float64], width: int) -> NDArray[np.uint8]:
@@ -103,11 +108,6 @@ def _colours(table: NDArray[np.float64], width: int) -> NDArray[np.uint8]:
         table, starts = np.fmax.reduceat(table, starts, axis=1), np.arange(width)
     colours = (_PALEST + (np.fmax(table, 0).clip(max=1) * (_SHADES - 1)).round()).astype(np.uint8)
     colours[table >= 1] = _ALARM
-    colours[np.isnan(table)] = _ABSENT
+    colours[np.isnan(table)] = _PAPER
     pixels: NDArray[np.uint8] = colours[:, starts]
     return pixels
-
-
-def _shortened(text: str, most: int) -> str:
-    """Without the start of a long name, which is what most layers share."""
-    return text if len(text) <= most else "~" + text[1 - most :]

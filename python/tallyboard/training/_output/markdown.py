@@ -3,14 +3,12 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from tallyboard._snapshot.rows import ACTIVATIONS, GRADIENTS, WEIGHTS, Key
-from tallyboard.training._checks.layers import Score
+from tallyboard._snapshot.rows import Key
+from tallyboard.training._checks.layers.messages import PARTS
+from tallyboard.training._checks.layers.verdict import Score, Verdict
 
-UNKNOWN_SOURCE = "only flight_recorder can name its source"
-
-_RUNNERS_UP = 2
 _WORST_FEW = 3
-_PARTS = {ACTIVATIONS: "output", WEIGHTS: "weights", GRADIENTS: "gradient"}
+_NOTABLE = 1.5
 
 
 @lru_cache(maxsize=1024)
@@ -20,18 +18,18 @@ def escaped(text: str) -> str:
     return "".join(c if c.isalnum() or c in " .,/=" else f"&#{ord(c)};" for c in printable)
 
 
-def worst_layers(ranked: Sequence[Sequence[Score]], hides_source: bool) -> str:
-    """A row for each check. With `hides_source`, the first row names no layer."""
-    lines = [["Check", "Layer", "Value", "Alarm at", "Next worst"]]
-    for first, *others in ranked:
-        check, stress = first.check, "**" if first.severity >= 1 else ""
-        cells = [check.title, _place(first), first.amount]
-        limit = check.pattern.format(check.limit)
-        runners_up = "<br>".join(f"{_place(each)}: {each.amount}" for each in others[:_RUNNERS_UP])
-        if hides_source and len(lines) == 1:
-            cells[1:] = escaped(UNKNOWN_SOURCE), f"in {1 + len(others)} tensors"
+def worst_layers(verdict: Verdict, source_of_nan: str | None) -> str:
+    """A row for each check. For a NaN that has spread, `source_of_nan` replaces the first layer."""
+    lines = [["Check", "Layer", "Value", "Against its history", "Next worst"]]
+    for first, *others in verdict.ranked:
+        cells, stress = [first.rule.title, _place(first), first.amount], "**" * first.is_alarm
+        rise = first.level / first.usual
+        change = f"{rise:.3g}x worse" if rise >= _NOTABLE else "usual" if rise >= 0 else ""
+        runners_up = "<br>".join(f"{_place(each)}: {each.amount}" for each in others)
+        if source_of_nan is not None and len(lines) == 1:
+            cells[1:] = escaped(source_of_nan), f"in {verdict.tensors_not_finite} tensors"
             runners_up = ""
-        lines.append([*(f"{stress}{cell}{stress}" for cell in cells), limit, runners_up])
+        lines.append([*(f"{stress}{cell}{stress}" for cell in cells), change, runners_up])
     return _table(lines)
 
 
@@ -48,7 +46,7 @@ def number_formats(losses: Mapping[str, Sequence[tuple[float, Key]]]) -> str:
 
 
 def _place(score: Score) -> str:
-    return f"{escaped(score.key.label)} ({_PARTS[score.key.kind]})"
+    return f"{escaped(score.key.label)} ({PARTS[score.key.kind]})"
 
 
 def _table(lines: list[list[str]]) -> str:

@@ -1,12 +1,14 @@
 """The few tags that say which layer to look at."""
 
-from itertools import chain
+from collections.abc import Collection
 from typing import Any
 
 from tallyboard._snapshot.rows import Key
 from tallyboard._snapshot.snapshot import Snapshot
-from tallyboard.training._checks import layers
-from tallyboard.training._checks.layers import Score
+from tallyboard.training._checks.formats import format_losses
+from tallyboard.training._checks.layers import rules
+from tallyboard.training._checks.layers.alarms import Alarms
+from tallyboard.training._checks.layers.verdict import LayerChecks, Verdict
 from tallyboard.training._output import heat_map, markdown
 from tallyboard.training._output.tags import Values
 
@@ -20,14 +22,27 @@ class Overview:
     Rows that were overdue, such as the gradients of an accumulated step, come with later reports.
     """
 
-    def __init__(self) -> None:
-        self._checks = layers.LayerChecks()
+    def __init__(self, skipped: Collection[str], has_recorder: bool) -> None:
+        self._checks, self.alarms = LayerChecks(skipped), Alarms()
+        # The checks that have had something to judge.
+        self.checked: set[str] = set()
+        # The layer where the flight recorder has seen a NaN begin.
+        self.nan_source: str | None = None
+        self._unknown_source = "only flight_recorder can name its source"
+        if has_recorder:
+            self._unknown_source = "the flight recorder saw no layer go wrong first"
         # Severities by step and then by layer. Old columns are joined, so the whole run is shown.
         self._columns: dict[int, dict[str, float]] = {}
         self._unfinished: Snapshot | None = None
         # The keys of that snapshot as they came, which is the order of the picture's rows.
         self._keys: list[Key] = []
         self._nan_has_spread = False
+
+    def restart(self) -> None:
+        """Makes every fault new again, for training that has gone back to a checkpoint."""
+        self._checks.restart()
+        self.alarms.restart()
+        self.nan_source = None
 
     def begin(self, step: int) -> None:
         """Begins the overview of a step."""
@@ -40,6 +55,8 @@ class Overview:
             self._keys += [key for key, _ in snapshot.in_model_order() if key not in known]
             self._unfinished.add_rows(snapshot.rows)
             self._nan_has_spread = nan_has_spread
+            if snapshot.structure_id is not None:
+                self._unfinished.structure_id = snapshot.structure_id
 
     def finish(self) -> tuple[Values, int]:
         """Numbers, texts and an image, with their step. There are none if nothing was measured."""
@@ -47,42 +64,45 @@ class Overview:
         return ({}, 0) if snapshot is None else (self._values(snapshot), snapshot.step)
 
     def _values(self, snapshot: Snapshot) -> Values:
-        ranked = self._checks.ranked(snapshot)
-        if not ranked:
+        verdict = self._checks.judge(snapshot)
+        if not verdict.ranked:
             return {}
-        hides_source = self._nan_has_spread and ranked[0][0].check is layers.NOT_FINITE
+        self.alarms.add(verdict)
+        self.checked |= verdict.checked
+        first = verdict.ranked[0][0]
+        has_spread = self._nan_has_spread and first.is_alarm and first.rule is rules.NOT_FINITE
+        source = None
+        if has_spread:
+            source = self._unknown_source if self.nan_source is None else self.nan_source
         values: Values = {
-            "heat_map": self._picture(snapshot, ranked, hides_source),
-            "layers": markdown.worst_layers(ranked, hides_source),
+            "heat_map": self._picture(verdict, has_spread),
+            "layers": markdown.worst_layers(verdict, source),
         }
-        for scores in ranked:
-            if (check := scores[0].check) is not layers.NOT_FINITE:
-                worst = max if check.limit > check.usual else min
-                values[f"worst_{check.name}"] = float(worst([score.value for score in scores]))
-        if losses := layers.format_losses(snapshot):
+        for rule, value in verdict.worst_values.items():
+            if rule is not rules.NOT_FINITE:
+                values[f"worst_{rule.name.replace('-', '_')}"] = value
+        if losses := format_losses(snapshot):
             values["number_formats"] = markdown.number_formats(losses)
             values |= {f"worst_share_{name}": shares[0][0] for name, shares in losses.items()}
         return {GROUP + tag: value for tag, value in values.items()}
 
-    def _picture(self, snapshot: Snapshot, ranked: list[list[Score]], hides_source: bool) -> Any:
-        of_rows: dict[Key, float] = {}
-        for _, key, _, severity, _ in chain.from_iterable(ranked):
-            if severity > of_rows.setdefault(key, 0):
-                of_rows[key] = severity
+    def _picture(self, verdict: Verdict, nan_has_spread: bool) -> Any:
         column: dict[str, float] = {}
         for key in self._keys:
-            if key in of_rows and of_rows[key] > column.get(layer := key.layer, -1):
-                column[layer] = of_rows[key]
-        self._add_column(snapshot.step, column)
-        first = ranked[0][0]
-        if hides_source:
-            return heat_map.picture(
-                self._columns, ("NaN has spread", markdown.UNKNOWN_SOURCE), None
-            )
-        if first.severity < 1:
-            return heat_map.picture(self._columns, ("no alarm", f"at step {snapshot.step}"), None)
-        headline = first.key.label, f"{first.check.title}: {first.amount}"
-        return heat_map.picture(self._columns, headline, first.key.layer)
+            if (severity := verdict.severities.get(key, -1)) > column.get(layer := key.layer, -1):
+                column[layer] = severity
+        self._add_column(verdict.step, column)
+        first, blamed = verdict.ranked[0][0], None
+        if nan_has_spread and (blamed := self.nan_source) is not None:
+            headline = blamed, "went wrong first, and NaN has spread"
+        elif nan_has_spread:
+            headline = "NaN has spread", self._unknown_source
+        elif first.is_alarm:
+            blamed = first.key.layer
+            headline = first.key.label, f"{first.rule.title}: {first.amount}"
+        else:
+            headline = "no layer alarm", f"at step {verdict.step}"
+        return heat_map.picture(self._columns, headline, blamed)
 
     def _add_column(self, step: int, column: dict[str, float]) -> None:
         kept = [item for item in self._columns.items() if item[0] < step]  # After a roll-back.

@@ -7,6 +7,7 @@ from tallyboard._snapshot import stored, stored_findings, stored_fingerprints
 from tallyboard._snapshot.finding import WARNING, Finding
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._checks.blame import Recording
+from tallyboard.training._checks.layers.alarms import LayerFinding
 from tallyboard.training._checks.names import DIVERGENCE, NEEDS
 from tallyboard.training._loop.evaluation import Evaluation
 from tallyboard.training._loop.metrics import Metrics, is_loss
@@ -72,7 +73,9 @@ class TrainingRun(Run):
         has_recorder: bool,
     ) -> None:
         super().__init__(files, extra_writers, skipped)
-        self._overview = Overview() if "overview" in topics and files.writes else None
+        self._overview = (
+            Overview(skipped, has_recorder) if "overview" in topics and files.writes else None
+        )
         self._has_overview_group = "overview" in topics or has_recorder
         self._unstored: Snapshot | None = None
         self._loss_name: str | None = None
@@ -82,8 +85,9 @@ class TrainingRun(Run):
 
     def restart(self) -> None:
         """Lets steps be written again, for training that has gone back to a checkpoint."""
-        self.finish_step()
         self._recording_tags, self._rate_steps = RecordingTags(), {}
+        if self._overview is not None:
+            self._overview.restart()
 
     def write(self, snapshots: Snapshots, step: int, due: Topics, nan_has_spread: bool) -> None:
         """Writes the snapshots of the report of `step`, and what was put in the storage."""
@@ -95,23 +99,28 @@ class TrainingRun(Run):
             record = stored_fingerprints.encode(prints)
             self.files.add_bytes(stored_fingerprints.TAG, stored.PLUGIN, record, prints.step)
         if self._overview is not None and "overview" in due:
-            self._write_now(*self._overview.finish())
+            self._finish_overview(self._overview)
             self._overview.begin(step)
         for snapshot in snapshots.in_order():
             if self._overview is not None:
                 self._overview.add(snapshot, nan_has_spread)
             self._keep_for_storing(snapshot)
-        if self.checked != self._stored_checks and self.files.has_begun:
-            self._store_findings([], step)
+        self._store_checked(step)
 
     def finish_step(self) -> None:
         """Writes the overview and the stored snapshot, if they are waiting."""
         self._finish_storing()
         if self._overview is not None:
-            self._write_now(*self._overview.finish())
+            self._finish_overview(self._overview)
+
+    def take_layer_findings(self) -> list[LayerFinding]:
+        """Those of the overviews that have been written since the last call."""
+        return [] if self._overview is None else self._overview.alarms.take()
 
     def write_recording(self, recording: Recording, trouble_step: int) -> None:
         """Writes the flight recorder's steps."""
+        if self._overview is not None and recording.has_nan:
+            self._overview.nan_source = recording.culprit and recording.culprit.series.name
         for step, values in self._recording_tags.values(recording, trouble_step):
             self._write_now(values, step)
 
@@ -123,6 +132,17 @@ class TrainingRun(Run):
             if self._has_overview_group:
                 text = markdown.escaped(finding.message)
                 self._write_now({f"{GROUP}warnings": text}, finding.step)
+
+    def _finish_overview(self, overview: Overview) -> None:
+        values, step = overview.finish()
+        self._write_now(values, step)
+        if values:
+            self.checked |= overview.checked
+            self._store_checked(step)
+
+    def _store_checked(self, step: int) -> None:
+        if self.checked != self._stored_checks and self.files.has_begun:
+            self._store_findings([], step)
 
     def _values_of(self, snapshot: Snapshot) -> tags.Values:
         # A spike brings the rates of earlier steps. A point behind its tag's last one would make
@@ -138,7 +158,8 @@ class TrainingRun(Run):
                 filter(is_loss, numbers), key=len, default=None
             )
             if self._loss_name in numbers:
-                values[f"{GROUP}loss"] = numbers[self._loss_name]
+                # TensorBoard orders cards by tag. The second tag is the one that was released.
+                values[f"{GROUP}_loss"] = values[f"{GROUP}loss"] = numbers[self._loss_name]
         return values
 
     def _keep_for_storing(self, snapshot: Snapshot) -> None:

@@ -19,6 +19,7 @@ def values_of(snapshot: Snapshot) -> Values:
         "inputs": snapshot.images,
         "total_gradient_norm": snapshot.total_gradient_norm,
         "total_gradient_norm_before_clipping": snapshot.total_gradient_norm_before_clipping,
+        "unchanged_share": snapshot.unchanged_share,
         "batch_size": None if snapshot.batch_size is None else float(snapshot.batch_size),
     }
     values |= {tag: value for tag, value in singles.items() if value is not None}

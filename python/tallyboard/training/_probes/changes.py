@@ -1,7 +1,7 @@
 """How far an optimizer's step moves the weights, from one copy of them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,19 @@ from tallyboard._snapshot import rows
 from tallyboard.training._probes.measuring import STATISTICS, with_both_parts
 from tallyboard.training._probes.parameters import Parameters
 
-# Gives the 2-norm of each parameter's change, by name. It waits for the devices.
-LaterNorms = Callable[[], dict[str, float]]
+# Marks the counts that are measured beside the differences. No parameter's name ends so.
+_COUNTS = ".."
+
+
+class Change(NamedTuple):
+    """The 2-norm of a parameter's change, and how many of its values it changed, if known."""
+
+    norm: float
+    values: float | None = None
+
+
+# Gives each parameter's change, by name. It waits for the devices.
+LaterChanges = Callable[[], dict[str, Change]]
 
 
 class WeightsBefore:
@@ -30,23 +41,29 @@ class WeightsBefore:
                 n: (copies[n] if n in copies else p.clone(), p) for n, p in trained.items()
             }
 
-    def changes(self, parameters: Parameters, step: int | None) -> LaterNorms:
-        """Starts on the norms of the changes, and gives up the copy."""
+    def changes(self, parameters: Parameters, step: int | None) -> LaterChanges:
+        """Starts on the changes, and gives up the copy."""
         pairs, self._pairs = self._pairs, {}
         on_host = {} if parameters.are_sharded else _borrowed(pairs)
         found = zip(on_host, _native.distances([*on_host.values()]), strict=True)
-        norms = {name: norm for name, norm in found if not isinstance(norm, Exception)}
-        others = {name: _difference(*pair) for name, pair in pairs.items() if name not in on_host}
+        changes = {name: Change(*each) for name, each in found if not isinstance(each, Exception)}
+        others = {}
+        for name, pair in pairs.items():
+            if name not in on_host:
+                others[name + _COUNTS], others[name] = _counts(*pair), _difference(*pair)
         measurement = parameters.measure(rows.WEIGHTS, others, STATISTICS, step)
 
-        def all_norms() -> dict[str, float]:
-            for key, row in measurement.take().items():
-                if isinstance(row, rows.Row) and row.stats is not None:
-                    norms[key.name] = rows.norm(row.stats)
-            return {name: norms[name] for name in names if name in norms}
+        def all_changes() -> dict[str, Change]:
+            outcomes = measurement.take().items()
+            stats = {key.name: row.stats for key, row in outcomes if isinstance(row, rows.Row)}
+            for name in names:
+                if (difference := stats.get(name)) is not None:
+                    counts = stats.get(name + _COUNTS)
+                    changes[name] = Change(rows.norm(difference), counts and counts.sum)
+            return changes
 
         names = list(pairs)
-        return all_norms
+        return all_changes
 
 
 def _copies_on_host(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -88,14 +105,25 @@ def _difference(old: Any, new: Any) -> Any:
     The difference of two 16-bit floats need not fit in one, so theirs is taken in a wider type.
     """
     old, new = with_both_parts(old), with_both_parts(new.detach())
+    is_narrow = old.dtype in (torch.bfloat16, torch.float16)
+    norms = _of_local_parts(operations.distances, old, new) if is_narrow else None
+    return old.sub_(new) if norms is None else norms
+
+
+def _counts(old: Any, new: Any) -> Any:
+    """Values whose sum is the number of places where the two differ, placed like them."""
+    return _of_local_parts(operations.unequal, with_both_parts(old), with_both_parts(new.detach()))
+
+
+def _of_local_parts(reduce: Callable[[Tensor, Tensor], Tensor], old: Any, new: Any) -> Any:
+    """None unless this rank's parts are plain tensors."""
     is_sharded = tensors.is_dtensor(old)
     before, after = (old.to_local(), new.to_local()) if is_sharded else (old, new)
-    is_plain = type(before) is Tensor and before.layout is torch.strided and not before.is_meta
-    if not (is_plain and old.dtype in (torch.bfloat16, torch.float16)):
-        return old.sub_(new)
-    norms = operations.distances(before, after)
+    if type(before) is not Tensor or before.layout is not torch.strided or before.is_meta:
+        return None
+    results = reduce(before, after)
     if not is_sharded:
-        return norms
+        return results
     placing = old.device_mesh, old.placements
-    norms = norms.view(-1, *[1] * (old.ndim - 1))
-    return old.from_local(norms, *placing, run_check=False, shape=old.shape, stride=old.stride())
+    results = results.view(-1, *[1] * (old.ndim - 1))
+    return old.from_local(results, *placing, run_check=False, shape=old.shape, stride=old.stride())

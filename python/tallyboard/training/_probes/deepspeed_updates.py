@@ -19,6 +19,7 @@ from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.rows import GRADIENTS, WEIGHTS, Key
 from tallyboard.training._probes import deepspeed_tensors as tensors
 from tallyboard.training._probes.advice import ADVICE
+from tallyboard.training._probes.changes import Change
 from tallyboard.training._probes.measuring import STATISTICS, Measurement
 from tallyboard.training._probes.parameters import Gradients, Parameters
 from tallyboard.training._probes.unobserved import unobserved
@@ -162,7 +163,7 @@ class DeepSpeedProbe(UpdateProbe):
                 squares = torch.tensor(norms, dtype=torch.float64).square().to(tensors.device())
                 dist.all_reduce(squares)
                 norms = squares.sqrt().tolist()
-            update.changes = dict(zip(before, norms, strict=True)).copy
+            update.changes = dict(zip(before, map(Change, norms), strict=True)).copy
         if self._has_weights and topics & (OF_WEIGHTS | RATIOS):
             update.weights = weights = self._new_measurement()
             request = self._parameters.with_histogram if "weights" in update.topics else STATISTICS

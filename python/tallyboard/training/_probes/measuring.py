@@ -95,8 +95,12 @@ class Measurement:
         row = Row(stats=found.stats, histogram=found.histogram)
         if (counts := found.magnitudes) is not None:
             row.precision = precision.from_counts(*counts)
-        if (peaks := found.channels) is not None:
-            row.channels = precision.from_peaks(self._channels[key], *peaks)
+        if (summary := found.channels) is not None and found.peaks is not None:
+            count = self._channels[key]
+            peaks = found.peaks * (
+                4 * count // len(found.peaks)
+            )  # One stands for a broadcast axis.
+            row.channels = precision.from_peaks(count, *summary, peaks)
         return row
 
     def _finished(self, key: Key, reduced: Outcome) -> Row | Exception:

@@ -23,6 +23,8 @@ class Structure:
         self._tables = [module._modules for _, module in walked]
         self._parameter_tables = [(f"{path}." * bool(path), m._parameters) for path, m in walked]
         self._children = self._current_children()
+        # It outlasts this object without keeping the modules alive.
+        self.id = hash(tuple(map(id, self._children)))
 
     def has_changed(self) -> bool:
         """Whether the model has other modules than it had when this object was made."""

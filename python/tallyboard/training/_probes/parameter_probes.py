@@ -2,13 +2,14 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.rows import GRADIENTS, WEIGHTS, Key, Row, norm
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._probes.advice import ADVICE
+from tallyboard.training._probes.changes import Change
 from tallyboard.training._probes.measuring import STATISTICS, Measurement, Outcomes, usable
 from tallyboard.training._probes.optimizers import Optimizers
 from tallyboard.training._probes.parameters import Parameters
@@ -89,17 +90,18 @@ class ParameterProbes:
                 targets[0].total_gradient_norm_before_clipping = total and total / scale
         weights = self._described(usable(measured.take(), self._warner), due & OF_WEIGHTS)
         snapshots[step].add_rows(weights)
+        snapshots[step].structure_id = self._parameters.structure_id
+        counts: list[tuple[float, float]] = []
         for update, target in zip(updates, targets, strict=True):
             if "learning_rates" in update.topics:
                 target.learning_rates |= {n: rate() for n, rate in update.learning_rates.items()}
             if update.weights is not None:
                 rows = usable(update.weights.take(), self._warner)
                 target.add_rows(weights := self._described(rows, update.topics & OF_WEIGHTS))
-            topics = update.topics & RATIOS
-            for key, ratio in _ratios(update.changes() if update.changes else {}, weights):
-                if (row := target.rows.get(key)) is None:  # Weights come last in a snapshot.
-                    row = target.rows[key] = Row(is_matrix=weights[key].is_matrix)
-                row.update_ratio, row.topics = ratio, row.topics | topics
+            if update.changes is not None:
+                counts += _add_changes(target, update.changes(), weights, update.topics & RATIOS)
+        if total := sum(values for _, values in counts):
+            targets[0].unchanged_share = sum(unchanged for unchanged, _ in counts) / total
 
     def _misses_deepspeed(self, due: Topics) -> bool:
         """Whether DeepSpeed steps the model with another optimizer than ours. Warns if so."""
@@ -165,10 +167,23 @@ def _total_norm(gradients: Iterable[Row | Exception]) -> float | None:
     return math.hypot(*norms) if norms else None
 
 
-def _ratios(changes: dict[str, float], weights: dict[Key, Row]) -> Iterator[tuple[Key, float]]:
-    for key, row in weights.items():
-        if key.name in changes and row.stats is not None and (size := norm(row.stats)):
-            yield key, changes[key.name] / size
+def _add_changes(
+    snapshot: Snapshot, changes: dict[str, Change], weights: dict[Key, Row], topics: Topics
+) -> list[tuple[float, float]]:
+    """Returns how many of each weight's values are unchanged, and of how many, if that is due."""
+    counts = []
+    for key, weight in weights.items():
+        if (change := changes.get(key.name)) is None or (stats := weight.stats) is None:
+            continue
+        values = stats.num + stats.not_finite
+        if change.values is not None:
+            counts.append((values - change.values, values))
+        if size := norm(stats):
+            if (row := snapshot.rows.get(key)) is None:  # Weights come last in a snapshot.
+                row = snapshot.rows[key] = Row(is_matrix=weight.is_matrix)
+            row.update_ratio, row.topics = change.norm / size, row.topics | topics
+            row.unchanged_share = None if change.values is None else 1 - change.values / values
+    return counts if "update_ratios" in topics else []
 
 
 def _is_zero(outcome: Row | Exception) -> bool:

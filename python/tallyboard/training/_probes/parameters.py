@@ -35,6 +35,7 @@ class Parameters:
         self.with_histogram = Request(options.rule, options.for_overview)
         self.writes = options.writes
         self._structure: model.Structure | None = None
+        self.structure_id: int | None = None
         # These four are as `current` last found them.
         self.are_sharded = self.are_deepspeeds = False
         self.devices: list[torch.device] | None = None
@@ -49,6 +50,7 @@ class Parameters:
             return {}
         if self._structure is None or self._structure.has_changed():
             self._structure = model.Structure(self._root)
+            self.structure_id = self._structure.id
         return self._structure.parameters()
 
     def rest(self) -> None:

@@ -65,10 +65,12 @@ def from_counts(
     return Precision(zeros / size, tuple([each / others for each in lost]))
 
 
-def from_peaks(count: int, alive: float, peak: float, typical: float, index: float) -> Channels:
+def from_peaks(
+    count: int, alive: float, peak: float, typical: float, index: float, peaks: bytes
+) -> Channels:
     """The arguments are the number of channels, and what `_peaks` gives."""
     ratio = peak / typical if typical and math.isfinite(peak) else None
-    return Channels(1 - alive / count, ratio, int(index))
+    return Channels(1 - alive / count, ratio, int(index), peaks)
 
 
 def start(values: Mapping[Key, Any], known: Known, channel_axis: int | None = None) -> Started:
@@ -114,17 +116,23 @@ def _start(
 
 def _complete(counts: _Later, row: Row, peaks: _Later | None = None, channels: int = 0) -> None:
     row.precision = from_counts(*counts())
-    row.channels = None if peaks is None else from_peaks(channels, *peaks())
+    if peaks is not None:
+        alive, peak, typical, index, *each = peaks()
+        with np.errstate(over="ignore", under="ignore"):
+            narrow = np.array(each, np.float32).tobytes()
+        row.channels = from_peaks(channels, alive, peak, typical, index, narrow)
 
 
 def _on_device_if_it_fits(measure: Callable[..., list[Any]], values: Any, detail: Any) -> _Later:
     if _is_on_device(values):
         torch = sys.modules["torch"]
         try:
-            return Reading(torch.stack([each.double() for each in measure(values, detail)])).values
+            parts = [each.double().view(-1) for each in measure(values, detail)]
+            return Reading(torch.cat(parts)).values
         except torch.OutOfMemoryError:  # The host needs none of the device's memory.
             values = tensors.on_host(values)
-    return [float(each) for each in measure(values, detail)].copy
+    parts = [each.double() if tensors.is_tensor(each) else each for each in measure(values, detail)]
+    return np.hstack(parts, dtype=np.float64).tolist
 
 
 def _floats(values: Any) -> Any:
@@ -186,8 +194,8 @@ def _magnitudes(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _peaks(tensor: Tensor, axis: int) -> list[Any]:
-    """How many channels are not all zero; the highest peak, a typical high one, and its index."""
+    """How many channels are not all zero; the highest peak, a typical high one, its index; all."""
     others = [each for each in range(tensor.ndim) if each != axis % tensor.ndim]
     peaks = tensor.amax(others).maximum(tensor.amin(others).neg_())
     highest, indices = peaks.topk(1 + max(len(peaks) // 10, 1))
-    return [peaks.count_nonzero(), highest[0], highest[-1], indices[0]]
+    return [peaks.count_nonzero(), highest[0], highest[-1], indices[0], peaks]

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from tallyboard._histogram.readings import Reading
 from tallyboard._input import tensors
 from tallyboard.training._probes import sizes
-from tallyboard.training._probes.changes import LaterNorms, WeightsBefore
+from tallyboard.training._probes.changes import LaterChanges, WeightsBefore
 from tallyboard.training._probes.measuring import Measurement
 from tallyboard.training._probes.parameters import Gradients, Parameters
 from tallyboard.training._probes.recorder import Recorder
@@ -28,7 +28,7 @@ class Update:
     step: int | None
     learning_rates: dict[int, Callable[[], float]] = field(default_factory=dict)
     gradients: Gradients | None = None
-    changes: LaterNorms | None = None
+    changes: LaterChanges | None = None
     # These are for an optimizer that clips within its step, or that alone has the weights.
     norm_before_clipping: float | None = None
     weights: Measurement | None = None

@@ -7,7 +7,7 @@ use fearless_simd::{Level, dispatch};
 use super::floats::{self, Floats};
 use crate::Result;
 use crate::array::{ArrayView, AxisInWalk};
-use crate::error::try_filled;
+use crate::error::{try_filled, try_with_capacity};
 
 /// Runs shorter than this do not fill a vector.
 const SHORT_RUN: usize = 16;
@@ -17,7 +17,7 @@ const MOST_CACHED: usize = 4096;
 const SHORTEST_ROW: usize = 512;
 
 /// What the peaks of an array's channels come to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Channels {
     /// How many channels are not all zero.
     pub alive: usize,
@@ -27,6 +27,8 @@ pub struct Channels {
     pub top_tenth: f64,
     /// The first channel that has the highest peak.
     pub highest_index: usize,
+    /// Each channel's peak. One stands for all channels of a broadcast axis.
+    pub peaks: Vec<f32>,
 }
 
 /// Without their signs, floats are ordered as their bits are, and NaN comes last.
@@ -97,6 +99,8 @@ impl Peaks {
 
     pub fn summary(&self) -> Result<Channels> {
         let mut peaks = self.of_stored_channels()?;
+        let mut narrow = try_with_capacity(peaks.len())?;
+        narrow.extend(peaks.iter().map(|&peak| f64::from_bits(peak) as f32));
         let alive = peaks.iter().filter(|&&peak| peak != 0).count();
         let highest = peaks.iter().copied().max().unwrap_or(0);
         let highest_index = peaks.iter().position(|&peak| peak == highest);
@@ -107,6 +111,7 @@ impl Peaks {
             highest: f64::from_bits(highest),
             top_tenth: f64::from_bits(top_tenth),
             highest_index: highest_index.unwrap_or(0),
+            peaks: narrow,
         })
     }
 

@@ -26,7 +26,7 @@ pub use channels::Channels;
 pub use default_edges::DEFAULT_EDGES;
 pub use fingerprint::{Fingerprint, SKETCH_LENGTH};
 pub use magnitudes::count_up_to;
-pub use norms::{Size, distances, size, sizes};
+pub use norms::{Distance, Size, distances, size, sizes};
 pub use parallel::Stop;
 pub use reduce::{Measured, Request, fingerprints, histogram, histograms, measure};
 pub use rule::{BinRule, MAX_BINS};

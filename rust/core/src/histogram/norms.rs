@@ -118,7 +118,23 @@ fn quick_size<S: Simd>(simd: S, block: &[f32]) -> Option<Size> {
     })
 }
 
-/// For each pair of arrays of one shape and type, the 2-norm of their difference.
+/// How two arrays differ.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Distance {
+    /// The sum of the squares of the differences.
+    pub squares: f64,
+    /// The number of places where the difference is not zero. It may be NaN.
+    pub unequal: u64,
+}
+
+impl Distance {
+    fn merge(&mut self, other: Self) {
+        self.squares += other.squares;
+        self.unequal += other.unequal;
+    }
+}
+
+/// The distance within each pair of arrays of one shape and type.
 ///
 /// Differences of float32 are rounded to float32, and all others to float64, in which the squares
 /// are summed. A NaN among the differences gives NaN, and otherwise an infinity gives infinity.
@@ -126,14 +142,14 @@ pub fn distances(
     pairs: &[[ArrayView; 2]],
     runtime: Runtime,
     stop: Stop,
-) -> Result<Vec<Result<f64>>> {
+) -> Result<Vec<Result<Distance>>> {
     // What one array repeats, the other may store.
     let len =
         |[one, _]: &[ArrayView; 2]| one.stored_len().saturating_mul(one.layout.repeat as usize);
     batch::run(pairs, Crew::new(runtime, stop), len, distance)
 }
 
-fn distance(pair: &[ArrayView; 2], crew: Crew) -> Result<f64> {
+fn distance(pair: &[ArrayView; 2], crew: Crew) -> Result<Distance> {
     if !pair[0].element.is_same_as(pair[1].element) {
         return Err(Error::invalid("the two arrays have different dtypes"));
     }
@@ -141,40 +157,43 @@ fn distance(pair: &[ArrayView; 2], crew: Crew) -> Result<f64> {
     let (crew, level) = (crew.sized(one.stored_len() / 2, 0), crew.level);
     let is_float32 = one.element == Element::F32;
     let job = |(): &mut (), range: std::ops::Range<usize>| {
-        let mut squares = 0.0;
+        let mut part = Distance::default();
         for start in range.clone().step_by(BLOCK) {
             let block = start..range.end.min(start + BLOCK);
             floats::for_each(one, block.clone(), level, &mut |left| {
                 floats::for_each(other, block.clone(), level, &mut |right| {
-                    squares += squared_distance(left, right, is_float32, level);
+                    part.merge(distance_of_block(left, right, is_float32, level));
                 });
             });
         }
-        Ok(squares)
+        Ok(part)
     };
-    let (mut total, workers) = (0.0, &mut crew.workers(|| Ok(()))?);
-    crew.run_chunks(workers, one.stored_len(), job, |part: f64| total += part)?;
-    Ok((total * one.layout.repeat as f64).sqrt())
+    let (mut total, workers) = (Distance::default(), &mut crew.workers(|| Ok(()))?);
+    crew.run_chunks(workers, one.stored_len(), job, |part| total.merge(part))?;
+    total.squares *= one.layout.repeat as f64;
+    total.unequal *= one.layout.repeat;
+    Ok(total)
 }
 
-fn squared_distance(left: Floats, right: Floats, is_float32: bool, level: Level) -> f64 {
+fn distance_of_block(left: Floats, right: Floats, is_float32: bool, level: Level) -> Distance {
     dispatch!(level, simd => match (left, right) {
         (Floats::F32(left), Floats::F32(right)) if is_float32 => {
-            sum_of_squares::<_, _, true>(simd, left, right)
+            compare::<_, _, true>(simd, left, right)
         }
-        (Floats::F32(left), Floats::F32(right)) => sum_of_squares::<_, _, false>(simd, left, right),
-        (Floats::F64(left), Floats::F64(right)) => sum_of_squares::<_, _, false>(simd, left, right),
+        (Floats::F32(left), Floats::F32(right)) => compare::<_, _, false>(simd, left, right),
+        (Floats::F64(left), Floats::F64(right)) => compare::<_, _, false>(simd, left, right),
         _ => unreachable!("both arrays have one type"),
     })
 }
 
 #[inline(always)]
-fn sum_of_squares<S: Simd, T: Float, const IN_FLOAT32: bool>(
+fn compare<S: Simd, T: Float, const IN_FLOAT32: bool>(
     simd: S,
     left: &[T],
     right: &[T],
-) -> f64 {
-    let mut squares = [f64x8::splat(simd, 0.0); 2];
+) -> Distance {
+    let (zero, one) = (f64x8::splat(simd, 0.0), f64x8::splat(simd, 1.0));
+    let (mut squares, mut unequal) = ([zero; 2], zero);
     let mut add = {
         #[inline(always)]
         |left: &[T; GROUP], right: &[T; GROUP]| {
@@ -186,6 +205,7 @@ fn sum_of_squares<S: Simd, T: Float, const IN_FLOAT32: bool>(
                 [left[0] - right[0], left[1] - right[1]]
             };
             squares = [low.mul_add(low, squares[0]), high.mul_add(high, squares[1])];
+            unequal += low.simd_eq(zero).select(zero, one) + high.simd_eq(zero).select(zero, one);
         }
     };
     let ((left, left_tail), (right, right_tail)) = (left.as_chunks(), right.as_chunks());
@@ -197,7 +217,10 @@ fn sum_of_squares<S: Simd, T: Float, const IN_FLOAT32: bool>(
     if !left_tail.is_empty() {
         add(&padded(left_tail), &padded(right_tail));
     }
-    (squares[0] + squares[1]).reduce_sum()
+    Distance {
+        squares: (squares[0] + squares[1]).reduce_sum(),
+        unequal: unequal.reduce_sum() as u64,
+    }
 }
 
 /// Zeros add nothing to a norm.
