@@ -28,12 +28,17 @@ pub(super) const GROUP: usize = 16;
 
 /// Asks for the memory that a loop will reach soon. The CPU's own look-ahead stops at each page.
 #[inline(always)]
-pub(super) fn prefetch<T>(_values: &T) {
+pub(super) fn prefetch<T>(values: &T) {
+    prefetch_at(values, 4096);
+}
+
+/// The same, at a distance of the caller's choice.
+#[inline(always)]
+fn prefetch_at<T>(_values: &T, _bytes_ahead: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..size_of::<T>().div_ceil(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        const BYTES_AHEAD: usize = 4096;
-        let ahead = std::ptr::from_ref(_values).wrapping_byte_add(BYTES_AHEAD + 64 * line);
+        let ahead = std::ptr::from_ref(_values).wrapping_byte_add(_bytes_ahead + 64 * line);
         // SAFETY: every x86-64 CPU has SSE, and a prefetch may name any address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(ahead.cast()) };
     }

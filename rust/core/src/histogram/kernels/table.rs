@@ -4,10 +4,13 @@ use fearless_simd::prelude::*;
 
 use super::counters::Cells;
 use super::moments::Moments;
-use super::{Float, GROUP, Half, prefetch};
+use super::{Float, GROUP, Half, prefetch_at};
 use crate::array::BLOCK;
 use crate::histogram::Stats;
 use crate::histogram::default_edges::SLOTS;
+
+/// These loops are slower than the others, and need not look as far ahead.
+const BYTES_AHEAD: usize = 2048;
 
 /// Counts a block and returns its statistics.
 #[inline(always)]
@@ -22,33 +25,19 @@ pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
     let (groups, tail) = block.as_chunks::<GROUP>();
     if has_many_zeros(simd, groups) {
         let mut others = [T::NAN; BLOCK];
-        for groups in groups.chunks(BLOCK / GROUP) {
-            let (mut len, mut counted) = (0, 0);
-            for group in groups {
-                prefetch(group);
-                moments.add(group);
-                for lanes in group.chunks_exact(T::Native::<S>::LEN) {
-                    let values = T::Native::<S>::from_slice(simd, lanes);
-                    let kept = !values.simd_eq(T::Native::<S>::splat(simd, T::ZERO));
-                    values
-                        .compress(kept)
-                        .store_slice(&mut others[len..][..lanes.len()]);
-                    len += kept.to_bitmask().count_ones() as usize;
-                }
-                // Well behind the stores, so that the loads need not wait for them.
-                if counted + 4 * GROUP <= len {
-                    counter.all(&others[counted..][..8]);
-                    counted += 8;
-                }
+        // Only AVX-512 has longer blocks. The loop over their parts would slow the others.
+        if size_of::<T::Native<S>>() < 64 {
+            counter.skipping_zeros(simd, groups, &mut moments, &mut others);
+        } else {
+            for groups in groups.chunks(BLOCK / GROUP) {
+                counter.skipping_zeros(simd, groups, &mut moments, &mut others);
             }
-            counter.all(&others[counted..len]);
-            counter.repeated(&T::ZERO, groups.len() * GROUP - len);
         }
     } else {
         // Look-ups and increments occupy the scalar units and the sums the vector units, so one
         // loop does both in little more than the time of either.
         for group in groups {
-            prefetch(group);
+            prefetch_at(group, BYTES_AHEAD);
             moments.add(group);
             counter.all(group);
         }
@@ -68,7 +57,7 @@ pub(super) fn count_patterns<S: Simd, H: Half, const PITCH: usize>(
     let mut moments = Moments::new(simd);
     let (groups, tail) = block.as_chunks::<GROUP>();
     for group in groups {
-        prefetch(group);
+        prefetch_at(group, BYTES_AHEAD);
         moments.add(&H::floats(simd, group));
         for eight in group.as_chunks::<8>().0 {
             // SAFETY: there is a slot for every pattern, as asserted above.
@@ -103,6 +92,37 @@ impl<const PITCH: usize> Counter<'_, PITCH> {
             unsafe { self.0.count_unchecked(slots) };
         }
         rest.iter().for_each(|value| self.repeated(value, 1));
+    }
+
+    /// Gathers the values that are not zero in `others`, and counts them from there.
+    #[inline(always)]
+    fn skipping_zeros<S: Simd, T: Float>(
+        &mut self,
+        simd: S,
+        groups: &[[T; GROUP]],
+        moments: &mut Moments<S, T>,
+        others: &mut [T; BLOCK],
+    ) {
+        let (mut len, mut counted) = (0, 0);
+        for group in groups {
+            prefetch_at(group, BYTES_AHEAD);
+            moments.add(group);
+            for lanes in group.chunks_exact(T::Native::<S>::LEN) {
+                let values = T::Native::<S>::from_slice(simd, lanes);
+                let kept = !values.simd_eq(T::Native::<S>::splat(simd, T::ZERO));
+                values
+                    .compress(kept)
+                    .store_slice(&mut others[len..][..lanes.len()]);
+                len += kept.to_bitmask().count_ones() as usize;
+            }
+            // Well behind the stores, so that the loads need not wait for them.
+            if counted + 4 * GROUP <= len {
+                self.all(&others[counted..][..8]);
+                counted += 8;
+            }
+        }
+        self.all(&others[counted..len]);
+        self.repeated(&T::ZERO, groups.len() * GROUP - len);
     }
 
     #[inline(always)]
