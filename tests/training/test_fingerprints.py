@@ -302,6 +302,7 @@ def test_starting_weights_are_those_that_training_starts_from(tmp_path):
             if step == 0 or (step == 1 and optimizer.state[model.up.bias]["step"] == 3):
                 model.load_state_dict(saved)
             monitor.on_batch_start(step)
+            optimizer.zero_grad()
             model(batch()).backward()
             optimizer.step()
             monitor.on_batch_end(step, {})

@@ -15,15 +15,15 @@ from tallyboard._snapshot.fingerprints import SKETCH_LENGTH
 # The most values at a time. The temporary tensors take about 40 bytes for each.
 PIECE = 1 << 22
 _GROUP = 1024
-_LOW_HALF = 0xFFFF_FFFF
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint32}
 
 
 class _Tables(NamedTuple):
     """What all groups share. A row of `signs` or `places` serves one shift or turn."""
 
-    low_keys: Tensor
-    high_keys: Tensor
+    keys: Tensor
+    # For the two words of each element of 64 bits, side by side.
+    paired_keys: Tensor
     signs: Tensor
     # For each bucket, the place in the group of the value that goes there.
     places: Tensor
@@ -42,16 +42,17 @@ def row_of(piece: Tensor, start: int) -> Tensor:
     where = piece.device, devices.stream(piece.device)
     tables = _tables(*where)
     keys, shifts, turns = _group_tables(*where, first_group, len(groups))
-    checksum = (_keyed_bits(groups, tables).sum(1) * keys).sum()
+    checksum = (_keyed_bits(groups, tables) * keys).sum(0, keepdim=True)
 
     given = groups.double()
     values = given.nan_to_num(0, 0, 0)
-    counts = torch.stack([checksum & _LOW_HALF, _shifted(checksum, 32), (values != given).sum()])
+    not_finite = (values != given).sum().reshape(1)
     del given
     squares = torch.linalg.vector_norm(values).square().reshape(1)
     values *= tables.signs.index_select(0, shifts)
     buckets = values.gather(1, tables.places.index_select(0, turns)).sum(0)
-    return torch.cat([counts.double(), squares, (tables.projection * buckets).sum(1)])
+    sketch = (tables.projection * buckets).sum(1)
+    return torch.cat([checksum.view(torch.uint32).double(), not_finite.double(), squares, sketch])
 
 
 def _in_groups(piece: Tensor, offset: int) -> Tensor:
@@ -65,33 +66,30 @@ def _in_groups(piece: Tensor, offset: int) -> Tensor:
 
 
 def _keyed_bits(groups: Tensor, tables: _Tables) -> Tensor:
+    """Each group's sum of words times keys. A narrow element fills a word from the top."""
     size = groups.element_size()
-    bits = groups.view(_INTEGERS[size]).long()
-    if size == 8:
-        return (bits & _LOW_HALF) * tables.low_keys + _shifted(bits, 32) * tables.high_keys
-    if size < 4:
-        bits <<= 32 - 8 * size
-    return bits.bitwise_and_(_LOW_HALF).mul_(tables.low_keys)
+    words = groups.view(_WORDS[size]).long()
+    words *= tables.paired_keys if size == 8 else tables.keys
+    return words.sum(1) if size >= 4 else words.sum(1) * 2 ** (32 - 8 * size)
 
 
 @cache
 def _tables(device: torch.device, _stream: Any) -> _Tables:
     """They are computed on the device, since a copy from the host may wait for it."""
     numbers = torch.arange(3 * _GROUP, device=device)
-    places = numbers % _GROUP
-    hashes = _mix(numbers[: 2 * _GROUP])
-    keys = _shifted(hashes, 32) | 1
-    signs = _sign(_mix(places) ^ (numbers >> 10))
-    rows = numbers[:SKETCH_LENGTH] + SKETCH_LENGTH * (hashes[:SKETCH_LENGTH] >> 1 & 15)
-    parities = rows[:, None] & numbers[:_GROUP]
-    for shift in (8, 4, 2, 1):
-        parities ^= parities >> shift
+    places, hashes = _bits(numbers, 0, 10), _mix(numbers[: 2 * _GROUP])
+    keys = _bits(hashes, 33, 31) * 2 + 1
+    signs = _sign(_mix(places) ^ _bits(numbers, 10, 1))
+    rows = numbers[:SKETCH_LENGTH] + SKETCH_LENGTH * _bits(hashes[:SKETCH_LENGTH], 1, 4)
+    common = rows[:, None] & numbers[:_GROUP]
+    for half in (8, 4, 2, 1):  # Leaves the parity of the bits in the lowest.
+        common ^= _bits(common, half, half)
     return _Tables(
         keys[:_GROUP],
-        keys[_GROUP:],
+        keys.view(2, _GROUP).T.flatten(),
         signs.unfold(0, _GROUP, 16),
         places.unfold(0, _GROUP, 1),
-        _sign(parities) / SKETCH_LENGTH**0.5,
+        _sign(common) / SKETCH_LENGTH**0.5,
     )
 
 
@@ -101,21 +99,21 @@ def _group_tables(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each group's key, its row of `signs` and its row of `places`."""
     hashes = _mix(torch.arange(2 * _GROUP + first, 2 * _GROUP + first + count, device=device))
-    return hashes | 1, hashes >> 47 & 127, _GROUP - _shifted(hashes, 54)
+    return hashes | hashes.new_ones(()), _bits(hashes, 47, 7), _GROUP - _bits(hashes, 54, 10)
 
 
 def _mix(numbers: Tensor) -> Tensor:
     """Those outputs of SplitMix64 with the seed zero."""
     z = (numbers + 1) * (0x9E37_79B9_7F4A_7C15 - 2**64)
-    z = (z ^ _shifted(z, 30)) * (0xBF58_476D_1CE4_E5B9 - 2**64)
-    z = (z ^ _shifted(z, 27)) * (0x94D0_49BB_1331_11EB - 2**64)
-    return z ^ _shifted(z, 31)
+    z = (z ^ _bits(z, 30, 34)) * (0xBF58_476D_1CE4_E5B9 - 2**64)
+    z = (z ^ _bits(z, 27, 37)) * (0x94D0_49BB_1331_11EB - 2**64)
+    return z ^ _bits(z, 31, 33)
 
 
-def _shifted(words: Tensor, bits: int) -> Tensor:
-    """A shift to the right that brings in zeros."""
-    return words >> bits & (1 << 64 - bits) - 1
+def _bits(words: Tensor, lowest: int, count: int) -> Tensor:
+    """The number that some of each word's bits make."""
+    return (words >> words.new_full((), lowest)) & words.new_full((), 2**count - 1)
 
 
 def _sign(words: Tensor) -> Tensor:
-    return (1 - 2 * (words & 1)).double()
+    return (1 - 2 * _bits(words, 0, 1)).double()
