@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tallyboard import _native
-from tallyboard._cli import check, diagnose, diff, export, info, ls, rewrite, run
+from tallyboard._cli import check, diagnose, diff, export, info, ls, rewrite, run, watch
 from tallyboard._cli.console import Console
 from tallyboard._cli.help import Parser
 from tallyboard._reading.listener import describe
@@ -37,6 +37,8 @@ def main() -> int:
     if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in ([], ["-h"], ["--help"]):
         return run.launch(sys.argv[2:])
     parser, commands = parsers()
+    if sys.argv[1:2] == ["watch"]:
+        return watch.launch(sys.argv[2:], commands["watch"])
     arguments = parser.parse_args()
     if arguments.command is None:
         parser.print_help()
@@ -57,11 +59,12 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
         name: adding.add_parser(
             name, help=module.HELP, description=module.DESCRIPTION, examples=module.EXAMPLES
         )
-        for name, module in {**_READING, "info": info, "run": run}.items()
+        for name, module in {"watch": watch, **_READING, "info": info, "run": run}.items()
     }
     for name, module in _READING.items():
         module.declare(commands[name])
     commands["info"].add_argument("directory", nargs="?", help="a log directory: a path or a URL")
+    watch.declare(commands["watch"])
     commands["run"].usage = run.USAGE
     return parser, commands
 

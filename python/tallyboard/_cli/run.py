@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from tallyboard import _startup
 
@@ -21,11 +22,12 @@ EXAMPLES = [
 ]
 
 
-def launch(arguments: list[str]) -> int:
-    """Runs a program under `install()`."""
+def launch(arguments: list[str], variables: Mapping[str, str] | None = None) -> int:
+    """Runs a program under `install()`, with these further environment variables."""
     # Through the environment, because spawned and torchrun workers are new interpreters.
     paths = [os.path.dirname(_startup.__file__), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    environment |= variables or {}
     program = None
     if not os.path.exists(arguments[0]):
         beside_python = os.path.dirname(sys.executable)

@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tallyboard._startup._tallyboard_import_hook import AfterImport
 
@@ -18,6 +18,7 @@ _Marked = TypeVar("_Marked")
 _DYNAMO = "torch._dynamo"
 
 _unflagged: list[CodeType] = []
+_not_yet_transparent: list[CodeType] = []
 
 
 def untraced(target: _Marked) -> _Marked:
@@ -35,12 +36,22 @@ def untraced(target: _Marked) -> _Marked:
     return target
 
 
+def transparent(wrapper: _Marked) -> _Marked:
+    """Marks a wrapper of other people's code. That code is compiled as if it had no wrapper."""
+    _not_yet_transparent.append(cast(FunctionType, wrapper).__code__)
+    if _DYNAMO in sys.modules and _hook not in sys.meta_path:
+        _flag(sys.modules[_DYNAMO])
+    return wrapper
+
+
 def _flag(dynamo: ModuleType) -> None:
     with suppress(ValueError):
         sys.meta_path.remove(_hook)
     # These are torch's private names. If they change, its import must not fail because of us.
     with suppress(AttributeError, TypeError):
         _skip_frames(dynamo)
+        while _not_yet_transparent:
+            dynamo.eval_frame.skip_code(_not_yet_transparent.pop())
 
 
 def _skip_frames(dynamo: ModuleType) -> None:

@@ -1,1 +1,1 @@
-"""What `tallyboard run` puts on the path of every Python process that it starts."""
+"""What `tallyboard run` and `watch` put on the path of every Python process that they start."""

@@ -34,4 +34,6 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     _hook = importlib.import_module("_tallyboard_import_hook").AfterImport(_install)
     sys.meta_path.insert(0, _hook)
+    if "TALLYBOARD_WATCH" in os.environ:
+        importlib.import_module("_tallyboard_watch").start()
     _run_hidden_sitecustomize()

@@ -4,6 +4,7 @@ from tallyboard._snapshot.finding import Finding
 from tallyboard.training._monitor import Monitor
 from tallyboard.training._records import Record, Writer
 from tallyboard.training._storage import EventStorage, get_event_storage
+from tallyboard.training._watch import watch
 from tallyboard.training._writers import JsonWriter, TensorboardWriter
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "TensorboardWriter",
     "Writer",
     "get_event_storage",
+    "watch",
 ]

@@ -89,6 +89,8 @@ class Monitor:
 
     # A callback's subclass may send evaluations to another run.
     _evaluation_run = "validation"
+    # Some advice does not apply to a Monitor that counts steps by itself.
+    _new_warner: Callable[..., OnceWarner] = OnceWarner
 
     def __init__(
         self,
@@ -148,7 +150,7 @@ class Monitor:
         root = files.root(log_dir, on_file_finished is not None)
         root += f"/rank{ranks.rank()}" if all_ranks else ""
 
-        warner = self._warner = OnceWarner()
+        warner = self._warner = self._new_warner()
         probe_options = ProbeOptions(
             backend=device.backend(on_device),
             rule=_options.rule(bins),

@@ -2,8 +2,23 @@
 
 import math
 import operator
+from typing import NamedTuple
 
 from tallyboard.training._topics import Topics
+
+
+class Growing(NamedTuple):
+    """The length of an interval in a run of unknown length: tenfold from step 100, 1,000, ..."""
+
+    first: int
+    longest: int
+
+    def at(self, step: int) -> int:
+        """The length of the interval that begins at `step`."""
+        length, reach = self.first, 100
+        while step >= reach and length < self.longest:
+            length, reach = length * 10, reach * 10
+        return length
 
 
 class Interval:
@@ -13,14 +28,14 @@ class Interval:
     due again, and a counter that goes up in strides could miss every multiple.
     """
 
-    def __init__(self, option: str, length: int | None, topics: Topics) -> None:
-        if length is not None:
+    def __init__(self, option: str, length: int | Growing | None, topics: Topics) -> None:
+        if length is not None and not isinstance(length, Growing):
             if not hasattr(length, "__index__"):
                 raise TypeError(f"{option} must be a whole number of steps or None, not {length!r}")
             if length < 1:
                 raise ValueError(f"{option} must be at least 1, or None for never, not {length}")
-        self._length = None if length is None else operator.index(length)
-        self.topics = topics
+            length = operator.index(length)
+        self._length, self.topics = length, topics
         self.restart()
 
     def restart(self) -> None:
@@ -31,5 +46,6 @@ class Interval:
         """Whether `step` is due. It is not due again."""
         if self._length is None or step < self.next:
             return False
-        self.next = (step // self._length + 1) * self._length
+        length = self._length.at(step) if isinstance(self._length, Growing) else self._length
+        self.next = (step // length + 1) * length
         return True

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from tallyboard.training._probes.group import entry_of
 from tallyboard.training._probes.unobserved import unobserved
 
 _ABSENT = object()
@@ -87,6 +88,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def before_forward(module: nn.Module, see: Callable[[Any], None]) -> Handle:
     """Gives `see` the `Arguments` of each call of the module."""
+    module = entry_of(module)
     if module._compiled_call_impl is not None:
         return Patch(module, "_compiled_call_impl", partial(_see_and_call, see))
     return module.register_forward_pre_hook(Hook(_see_inputs, see), with_kwargs=True)
@@ -98,6 +100,7 @@ def after_forward(module: nn.Module, see: Callable[[Any], None], outside: bool =
     After `module.compile()`, torch's hooks would be traced into the graph, so the call is wrapped.
     `outside` asks for the same, for a module that computes differently when it has hooks.
     """
+    module = entry_of(module)
     if outside or module._compiled_call_impl is not None:
         call = module._compiled_call_impl or module._call_impl
         return Patch(module, "_compiled_call_impl", partial(_call_and_see, see), call)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tallyboard.training._probes import deepspeed_tensors, hooks
+from tallyboard.training._probes.group import ONLY_MODEL, entry_of
 from tallyboard.training._probes.selection import Selection
 
-_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}
+_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", ONLY_MODEL}
 _REPLICATORS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _CHANNELS_FIRST = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm
 
@@ -124,7 +125,7 @@ def parts(model: nn.Module) -> dict[str, nn.Module]:
 
 def can_hook(module: nn.Module) -> bool:
     """Whether the module runs as Python, unlike one of TorchScript, which has `_c`."""
-    return "_c" not in vars(module)
+    return "_c" not in vars(entry_of(module))
 
 
 def inside_fused_evaluation(model: nn.Module) -> set[nn.Module]:
@@ -152,7 +153,7 @@ def is_compiled(module: nn.Module) -> bool:
         return True
     marks = getattr(module.forward, "__dict__", ())
     compiled_forward = "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
-    return compiled_forward or not can_hook(module)
+    return compiled_forward or _is_scripted(module)
 
 
 def is_fused(module: nn.Module) -> bool:
@@ -165,7 +166,7 @@ def _is_parametrized(module: nn.Module) -> bool:
 
 
 def _is_scripted(module: nn.Module) -> bool:
-    return not can_hook(module)
+    return "_c" in vars(module)
 
 
 def _is_compiled_or_fused(module: nn.Module) -> bool:

@@ -1,0 +1,191 @@
+"""Turns forward passes, backward passes and optimizer steps into numbered training steps."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from tallyboard.training._watching import passes
+from tallyboard.training._watching.passes import Pass, Witnesses
+from tallyboard.training._watching.rounds import Rounds
+
+# If an optimizer has never stepped after this many backward passes, each pass counts as a step, so
+# that the checks get to see the loop. Passes whose gradients add up may be a long accumulation.
+_MOST_CLEARED_PASSES, _MOST_ACCUMULATED_PASSES = 64, 1024
+# The same, once the program has ended.
+_FEWEST_PASSES_OF_A_LOOP = 8
+
+
+class Loop(Protocol):
+    """What is told of the steps."""
+
+    def announce(self, step: int) -> None:
+        """A step is about to begin."""
+
+    def report(self, step: int, losses: dict[str, Any]) -> None:
+        """A step has ended. With hand-written updates, a report without losses comes before."""
+
+
+class StepCounter:
+    """A step ends when the optimizers have stepped or, without one, when the weights have moved.
+
+    Its loss is the sum over its backward passes, since its gradient is the gradient of that sum.
+    """
+
+    def __init__(self, loop: Loop, first_step: int, name_of: Callable[[Any], str]) -> None:
+        self._loop, self._name_of = loop, name_of
+        # The last step that has ended, and whether the next one has been announced.
+        self.step, self.has_begun = first_step - 1, False
+        self.rounds, self.witnesses = Rounds(), Witnesses(())
+        self.backward_passes = 0
+        # The passes whose gradients wait for a step, and the gradients around the last one.
+        self._waiting: list[Pass] = []
+        self._versions: list[int | None] = []
+        self._stepping: Any = None
+        self._has_closure_run = self._has_optimizer_stepped = self._steps_at_each_pass = False
+        self._losses: dict[str, Any] = {}
+        self._loss_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        # These three are for a program in which no optimizer has stepped.
+        self._weights: list[Tensor] | None = None
+        self._since_update: list[Pass] = []
+        self._passes_per_update = 1
+
+    @property
+    def has_passes(self) -> bool:
+        """Whether the step that has begun has had a backward pass."""
+        return bool(self._waiting or self.rounds)
+
+    def begin(self) -> None:
+        """Takes a sign of training, such as a forward pass with gradients."""
+        if self._weights is not None:
+            self._look_for_update()
+        if not self.has_begun:
+            self._loop.announce(self.step + 1)
+            self.has_begun = True
+
+    def before_backward(self, loss: Tensor | None) -> None:
+        """Takes a backward pass."""
+        self.begin()
+        self.backward_passes += 1
+        before, self._versions = self._versions, self.witnesses.gradient_versions()
+        if self._stepping is not None:  # L-BFGS tries further weights in its closure.
+            if self._has_closure_run:
+                return
+            self._has_closure_run = True
+        if _were_cleared(before, self._versions):  # As for a bad batch, or an adversarial example.
+            self._waiting.clear()
+        if self._waiting:
+            self._waiting[-1] = _detached(self._waiting[-1])
+        if len(self._waiting) >= _MOST_ACCUMULATED_PASSES:
+            self._waiting[:] = [Pass(_loss_of(self._waiting))]
+        self._waiting.append(Pass(loss))
+
+    def after_backward(self) -> None:
+        """Takes the end of that pass."""
+        before, self._versions = self._versions, self.witnesses.gradient_versions()
+        if not self._waiting:
+            return
+        self._waiting[-1] = self._waiting[-1]._replace(is_ours=before != self._versions)
+        if self._has_optimizer_stepped or self._stepping is not None:
+            return
+        self._weights = self.witnesses.values()
+        if self.rounds.optimizers:
+            self._since_update.append(_detached(self._waiting[-1]))
+        elif len(self._waiting) == self._passes_per_update:
+            # A hand-written update will have cleared the gradients by the time that it is seen.
+            self._loop.report(self.step + 1, {})
+
+    def before_step(self, optimizer: Any) -> None:
+        """Takes the start of an optimizer's step."""
+        self._weights, self._has_optimizer_stepped = None, True
+        self._since_update.clear()
+        if self.rounds.has_ended_before(optimizer):
+            self._end_round()
+        self.rounds.expect(optimizer)
+        self.begin()
+        self._stepping, self._has_closure_run = optimizer, False
+
+    def after_step(self, optimizer: Any) -> None:
+        """Takes its end."""
+        self._stepping = None
+        if (loss := self._take_loss()) is not None:
+            self._losses.setdefault(self._loss_name(optimizer), loss)
+        if self.rounds.ends_with(optimizer):
+            self._end_round()
+
+    def skip_step(self) -> None:
+        """Takes the step of an optimizer that is not watched, which has used its own passes."""
+        self._waiting = [each for each in self._waiting if each.is_ours]
+        self._since_update = [each for each in self._since_update if each.is_ours]
+
+    def finish(self, is_complete: bool) -> None:
+        """Ends the step that is under way. `is_complete` says that the loop was not cut short."""
+        if self._weights is not None:
+            self._look_for_update()
+        if self.rounds:
+            self._end_round()
+        idle = len(self._since_update)
+        if idle >= _FEWEST_PASSES_OF_A_LOOP and (is_complete or idle > len(self._waiting)):
+            self._count_passes_as_steps()
+
+    def _look_for_update(self) -> None:
+        before, self._weights = self._weights or [], None
+        if passes.differ(before, self.witnesses.values()):
+            self._passes_per_update = len(self._waiting)
+            self._since_update.clear()
+            self._end_step(_named(self._take_loss()))
+            return
+        are_cleared = len(self._since_update) > len(self._waiting)
+        limit = _MOST_CLEARED_PASSES if are_cleared else _MOST_ACCUMULATED_PASSES
+        if self._steps_at_each_pass or len(self._since_update) >= limit:
+            self._count_passes_as_steps()
+
+    def _count_passes_as_steps(self) -> None:
+        idle, self._since_update = self._since_update, []
+        self._steps_at_each_pass = True
+        self._waiting.clear()
+        for each in idle:
+            self.begin()
+            self._end_step(_named(each.loss))
+
+    def _end_round(self) -> None:
+        losses, self._losses = self._losses, {}
+        self._end_step(losses)
+        self.rounds.finish()
+
+    def _end_step(self, losses: dict[str, Any]) -> None:
+        self.step, self.has_begun = self.step + 1, False
+        self._loop.report(self.step, losses)
+
+    def _take_loss(self) -> Tensor | None:
+        waiting, self._waiting = self._waiting, []
+        return _loss_of(waiting)
+
+    def _loss_name(self, optimizer: Any) -> str:
+        """The first optimizer with a loss has "loss", and so has one that takes its place."""
+        if (name := self._loss_names.get(optimizer)) is None:
+            is_taken = any(
+                self._loss_names.get(each) == "loss" for each in self.rounds.beside(optimizer)
+            )
+            name = f"loss/{self._name_of(optimizer)}" if is_taken else "loss"
+            self._loss_names[optimizer] = name
+        return name
+
+
+def _were_cleared(before: list[int | None], now: list[int | None]) -> bool:
+    remaining = [new for old, new in zip(before, now, strict=False) if old is not None]
+    return bool(remaining) and all(version is None for version in remaining)
+
+
+def _detached(each: Pass) -> Pass:
+    return each if each.loss is None else each._replace(loss=each.loss.detach())
+
+
+def _loss_of(waiting: list[Pass]) -> Tensor | None:
+    losses = [each.loss for each in waiting if each.loss is not None]
+    return passes.total(losses) if losses else None
+
+
+def _named(loss: Tensor | None) -> dict[str, Any]:
+    return {} if loss is None else {"loss": loss}
