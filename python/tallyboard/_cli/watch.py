@@ -128,12 +128,10 @@ def _checked(log_dir: str, options: dict[str, Any]) -> str:
 
 def _has_training(log_dir: str) -> bool:
     try:
-        return any(
-            each.parts[-1:] == ("train",) and len(each.parts) < 3
-            for each in find_runs(log_dir, lambda _: None)
-        )
+        runs = find_runs(log_dir, lambda _: None)
     except FileNotFoundError:
         return False
+    return any(each.name in ("train", "rank0/train") for each in runs)
 
 
 def _new_directory(program: list[str]) -> str:

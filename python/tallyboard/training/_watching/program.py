@@ -24,12 +24,12 @@ _MOST_SEARCHES = 20
 
 def start(settings: Mapping[str, Any]) -> None:
     """Watches this process from now on, and any child that it forks."""
-    current = _ProgramWatcher(settings)
+    current = ProgramWatcher(settings)
     current.start()
 
     def start_in_child() -> None:
         nonlocal current
-        parent, current = current, _ProgramWatcher(settings)
+        parent, current = current, ProgramWatcher(settings)
         current.search = parent.search.for_child()
         current.start()
 
@@ -52,7 +52,7 @@ class _ProgramMonitor(Monitor):
         super().__init__(*arguments, **options)
 
 
-class _ProgramWatcher(Watcher):
+class ProgramWatcher(Watcher):
     """Opens a Monitor before the first forward pass, and another whenever the models change."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -178,13 +178,14 @@ class _ProgramWatcher(Watcher):
 
     def _end_with_process(self) -> None:
         """Registered anew after each Monitor, so that it runs before the Monitor's last uploads."""
-        atexit.unregister(self._end)
-        atexit.register(self._end)
+        atexit.unregister(self.end)
+        atexit.register(self.end)
         # The workers of `multiprocessing` end without calling the functions of `atexit`.
         if multiprocessing.parent_process() is not None:
-            multiprocessing.util.Finalize(None, self._end, exitpriority=1 << 20)
+            multiprocessing.util.Finalize(None, self.end, exitpriority=1 << 20)
 
-    def _end(self) -> None:
+    def end(self) -> None:
+        """Closes the Monitor, and stores what the summary needs."""
         if self.is_in_its_process and not self._is_ending:
             self._is_ending = True
             self.stop(is_complete=not hasattr(sys, "last_value"))

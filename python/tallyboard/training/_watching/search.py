@@ -21,7 +21,7 @@ class Search:
         # The step after which each watched module was last called, in the order of first calls.
         self._calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         self._once_watched: WeakSet[nn.Module] = WeakSet()
-        # Modules that are called with gradients but are in no optimizer, as a target network may be.
+        # Modules that are called with gradients but are in no optimizer, such as a target network.
         # Each has the state of its gradients when it was last called.
         self._bystanders: WeakKeyDictionary[nn.Module, list[int | None]] = WeakKeyDictionary()
 

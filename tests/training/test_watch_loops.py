@@ -1,0 +1,188 @@
+"""`tallyboard watch` finds the steps, the losses and the models of loops of many shapes."""
+
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from support import unaware
+from support.unaware import STEPS, Trained, adam, descend, fit, loss_of, network, weights
+from support.watched import curves, watched
+from support.watching import logged, names_below
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+
+
+def assert_same_and_logged(loop, directory, **options):
+    torch.manual_seed(0)
+    expected, random_state = loop(), torch.get_rng_state()
+    torch.manual_seed(0)
+    with watched(directory, **options) as summary:
+        trained = loop()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(map(torch.equal, trained.results, expected.results))
+    found = curves(directory)
+    for tag, losses in expected.losses.items():
+        assert found[tag] == pytest.approx(dict(enumerate(losses, 1)), rel=1e-5), tag
+    assert f": {len(expected.losses['loss'])} steps: no warnings" in summary[0], summary
+    log = logged(directory)
+    for name in expected.names:
+        assert 1 in log[f"gradients/{name}"]
+    return log, summary
+
+
+@pytest.mark.parametrize("loop", unaware.LOOPS)
+def test_a_loop_computes_the_same_and_has_its_losses_logged(loop, tmp_path, capsys):
+    assert_same_and_logged(loop, tmp_path)
+    assert not capsys.readouterr().err
+
+
+def compiled_module(backend):
+    losses = fit(torch.compile(model := network(), backend=backend), adam(model))
+    return Trained(weights(model), {"loss": losses})
+
+
+def compiled_in_place(backend):
+    (model := network()).compile(backend=backend, fullgraph=True)
+    losses = fit(model, adam(model))
+    return Trained(weights(model), {"loss": losses})
+
+
+def compiled_function(backend):
+    optimizer = adam(model := network())
+    compute = torch.compile(lambda x: model(x).square().mean(), backend=backend, fullgraph=True)
+    losses = [descend(optimizer, compute(unaware.batch()[0])) for _ in range(STEPS)]
+    return Trained(weights(model), {"loss": losses})
+
+
+def compiled_step(backend):
+    optimizer = torch.optim.SGD((model := network()).parameters(), 0.01)
+
+    @torch.compile(backend=backend)
+    def step(inputs):
+        optimizer.zero_grad()
+        (loss := model(inputs).square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    losses = [step(unaware.batch()[0]).item() for _ in range(STEPS)]
+    return Trained(weights(model), {"loss": losses})
+
+
+class Breaking(nn.Tanh):
+    def forward(self, inputs):
+        inputs = inputs + 1
+        torch._dynamo.graph_break()
+        return super().forward(inputs)
+
+
+def compiled_with_a_break(backend):
+    (model := network())[1] = Breaking()
+    losses = fit(torch.compile(model, backend=backend), adam(model))
+    return Trained(weights(model), {"loss": losses})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loop",
+    [compiled_module, compiled_in_place, compiled_function, compiled_step, compiled_with_a_break],
+)
+def test_compiled_code_keeps_its_graphs(loop, tmp_path):
+    runs = []
+
+    def backend(graph, _inputs):
+        runs[-1].append([str(n.target) for n in graph.graph.nodes if n.op.startswith("call")])
+        return graph.forward
+
+    def compiling():
+        torch._dynamo.reset()
+        runs.append([])
+        return loop(backend)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*global hooks")
+        assert_same_and_logged(compiling, tmp_path)
+    assert runs[0]
+    assert runs[1] == runs[0]
+
+
+@pytest.mark.parametrize(
+    ("loop", "layers"),
+    [
+        (unaware.plain, ["0", "1", "2", "3"]),
+        (unaware.with_teachers, ["0", "1", "2", "3"]),
+        (unaware.gan, [f"{model}.{n}" for model in ("critic", "maker") for n in range(4)]),
+        (unaware.calling_only_parts, [f"{p}.{n}" for p in ("actor", "critic") for n in range(4)]),
+    ],
+)
+def test_the_first_step_is_seen_whole(loop, layers, tmp_path):
+    with watched(tmp_path):
+        loop()
+    log = logged(tmp_path)
+    assert names_below(log, "activations") == layers
+    assert all(1 in log[f"activations/{layer}"] for layer in layers)
+    assert 1 in log["total_gradient_norm"]
+
+
+def test_a_replaced_optimizer_leaves_no_gap(tmp_path):
+    with watched(tmp_path):
+        unaware.with_a_new_optimizer_halfway()
+    assert {2, 3, 5, 6} <= curves(tmp_path)["total_gradient_norm"].keys()
+
+
+def test_the_intervals_grow_with_the_run(tmp_path):
+    with watched(tmp_path):
+        fit(model := nn.Linear(4, 3), adam(model), 210)
+    log = logged(tmp_path)
+    assert [*log["loss"]] == [*range(1, 100), *range(100, 211, 10)]
+    assert [*log["weights/bias"]] == [1, *range(10, 101, 10), 200]
+
+
+def test_an_evaluation_is_logged_apart_from_training(tmp_path):
+    with watched(tmp_path):
+        unaware.with_validation()
+    assert [*logged(tmp_path, "validation")["activations/0"]] == [2, 4]
+    assert set(curves(tmp_path)["batch_size"].values()) == {16}
+
+
+def test_an_evaluation_with_gradients_is_no_part_of_the_next_step(tmp_path):
+    with watched(tmp_path):
+        unaware.with_validation_that_makes_gradients()
+    assert set(curves(tmp_path)["batch_size"].values()) == {16}
+
+
+def test_backward_passes_after_training_are_no_steps(tmp_path):
+    with watched(tmp_path) as summary:
+        fit(model := network(), adam(model))
+        for _ in range(70):
+            model.zero_grad()
+            loss_of(model.eval()).backward()
+    assert f"{STEPS} steps: no warnings" in summary[0]
+
+
+def test_backward_passes_alone_are_no_training(tmp_path):
+    with watched(tmp_path) as summary:
+        model = network()
+        for _ in range(70):
+            model.zero_grad()
+            loss_of(model).backward()
+    assert "saw no training: 70 backward passes" in summary[0]
+
+
+def test_a_finished_model_is_let_go_when_the_next_one_trains(tmp_path):
+    with watched(tmp_path):
+        fit(model := network(), adam(model))
+        first = weakref.ref(model[0].weight)
+        fit(model := network(), adam(model))
+        gc.collect()
+        assert first() is None
+
+
+def test_torch_is_left_as_it_was(tmp_path):
+    before = nn.Module.__call__, torch.autograd.backward, torch.amp.GradScaler.step
+    with watched(tmp_path):
+        unaware.plain()
+    assert (nn.Module.__call__, torch.autograd.backward, torch.amp.GradScaler.step) == before
