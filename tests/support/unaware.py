@@ -5,6 +5,7 @@ Each returns a `Trained`, with the losses that `watch` should log.
 
 import copy
 import io
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -179,7 +180,7 @@ def by_hand_with_accumulation():
 def without_any_module():
     weight, losses = torch.randn(4, 3, requires_grad=True), []
     for _ in range(STEPS):
-        (loss := loss_of(lambda inputs: inputs @ weight)).backward()
+        (loss := loss_of(weight.__rmatmul__)).backward()
         with torch.no_grad():
             weight -= 0.1 * weight.grad
         weight.grad = None
@@ -276,7 +277,8 @@ def saving_and_scripting_halfway():
     losses = fit(model, optimizer, 3)
     loss_of(model)
     torch.save(model, io.BytesIO())
-    scripted = torch.jit.script(model)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        scripted = torch.jit._script.script(model)  # Newer releases have no public name for it.
     losses += fit(model, optimizer, 3)
     return Trained(weights(model, scripted), {"loss": losses})
 

@@ -13,8 +13,6 @@ from support.unaware import STEPS, Trained, adam, descend, fit, loss_of, network
 from support.watched import curves, watched
 from support.watching import logged, names_below
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
-
 
 def assert_same_and_logged(loop, directory, **options):
     torch.manual_seed(0)

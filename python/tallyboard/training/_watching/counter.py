@@ -123,7 +123,7 @@ class StepCounter:
         """Ends the step that is under way. `is_complete` says that the loop was not cut short."""
         if self._weights is not None:
             self._look_for_update()
-        if self.rounds:
+        if self.rounds and not self.rounds.has_pace:
             self._end_round()
         idle = len(self._since_update)
         if idle >= _FEWEST_PASSES_OF_A_LOOP and (is_complete or idle > len(self._waiting)):

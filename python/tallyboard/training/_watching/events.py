@@ -102,6 +102,11 @@ def remove(listener: Listener) -> None:
         _undoing.close()
 
 
+def is_telling(frame: FrameType) -> bool:
+    """Whether this frame is calling a listener, whose `fail` will get any exception."""
+    return frame.f_code is _tell_one.__code__
+
+
 def _install() -> None:
     _wrap(nn.Module, "__call__", _around_call)
     _wrap(torch.autograd, "backward", _around_backward)
@@ -109,7 +114,8 @@ def _install() -> None:
     _wrap(GradScaler, "__init__", _around_new_scaler)
     _wrap(GradScaler, "scale", _around_scaling)
     _wrap(GradScaler, "step", _around_scaled_step)
-    _wrap(torch.jit._recursive, "create_script_module", _around_scripting)
+    if scripting := sys.modules.get("torch.jit._recursive"):  # torch is giving up TorchScript.
+        _wrap(scripting, "create_script_module", _around_scripting)
     _undoing.enter_context(register_optimizer_step_pre_hook(_before_step))
     _undoing.enter_context(register_optimizer_step_post_hook(_after_step))
 

@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch import nn
@@ -69,21 +70,14 @@ class WatchingMonitor(Monitor):
         batch_size: int | None = None,
     ) -> None:
         """Reports a batch of an evaluation, or adds metrics to the last step that was counted."""
-        if self._watcher.has_failed:
-            return
         if not train:
             super().on_batch_end(step, metrics, train, batch_size=batch_size)
-        elif not self._watcher.counter.has_begun:
+        elif not (self._watcher.counter.has_begun or self._watcher.has_failed):
             super().on_batch_end(self.step, metrics)
 
     def close(self) -> None:
         """Stops counting, removes the hooks, and finishes the files."""
         self._close(is_complete=sys.exception() is None)
-
-    def _require_open(self) -> None:
-        # After a failure, the loop's own calls must not be what ends the training.
-        if not self._watcher.has_failed:
-            super()._require_open()
 
     def _close_at_exit(self) -> None:
         if self._watcher.is_in_its_process:
@@ -96,7 +90,8 @@ class WatchingMonitor(Monitor):
         try:
             self._watcher.stop(is_complete)
         finally:
-            super().close()
+            with suppress(Exception) if self._watcher.has_failed else nullcontext():
+                super().close()
 
 
 class _GivenWatcher(Watcher):

@@ -10,7 +10,6 @@ from torch import nn
 
 from tallyboard.training._probes.group import ONLY_MODEL, ModelGroup
 
-
 _REPLICATORS = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 

@@ -34,6 +34,11 @@ class Rounds:
         """Whether an optimizer has stepped in this round."""
         return bool(self._turns)
 
+    @property
+    def has_pace(self) -> bool:
+        """Whether it is known which optimizer ends a round."""
+        return self._pacing is not None
+
     def has_stepped(self, optimizer: Any) -> bool:
         """Whether the optimizer has ever stepped."""
         return optimizer in self._ever_stepped

@@ -1,6 +1,7 @@
 """What the command and the function share: from torch's events to a Monitor's calls."""
 
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -26,7 +27,6 @@ DEFAULTS: dict[str, Any] = {
     "summary_interval": Growing(first=1, longest=100),
     "distribution_interval": Growing(first=10, longest=1000),
 }
-_CALLERS = Monitor.__module__, events.__name__
 
 
 class Watcher(events.Listener):
@@ -36,7 +36,7 @@ class Watcher(events.Listener):
         self.monitor: Monitor | None = None
         self.root: nn.Module | None = None
         self.counter = StepCounter(self, first_step, self._name_of)
-        self.has_failed = False
+        self.has_failed = self._has_given_up = False
         # The watched modules, with their parts and the wrappers that they were called through.
         self.members: WeakSet[nn.Module] = WeakSet()
         self._evaluations = Evaluations()
@@ -130,14 +130,14 @@ class Watcher(events.Listener):
         return isinstance(error, FloatingPointError)
 
     def fail(self, error: Exception) -> None:
-        """Warns once, and closes the Monitor. Steps are still counted."""
+        """Warns once, and removes the Monitor's hooks. Steps are still counted."""
         if self.is_meant_for_the_program(error):
             raise error
         self._warn_of(error)
         self._give_up()
 
     def _drive(self, call: Callable[..., None], *arguments: Any) -> None:
-        if self.has_failed:  # A failure in a hook leaves the Monitor open.
+        if self.has_failed:  # A hook that fails cannot remove the others.
             self._give_up()
         elif self.monitor is not None:
             try:
@@ -146,15 +146,17 @@ class Watcher(events.Listener):
                 self.fail(error)
 
     def _give_up(self) -> None:
-        monitor, self.monitor = self.monitor, None
-        if monitor is not None:
+        if self.monitor is not None and not self._has_given_up:
+            self._has_given_up = True
             with suppress(Exception):
-                Monitor.close(monitor)
+                self.monitor._probes.close()
 
     def _rescue(self, error: Exception) -> bool:
         """Takes a failure in a hook. One in a call of a Monitor is left to its caller."""
-        is_called = any(frame.f_globals.get("__name__") in _CALLERS for frame in frames())
-        if self.monitor is None or is_called:
+        for frame in frames():
+            if events.is_telling(frame) or frame.f_globals is vars(sys.modules[Monitor.__module__]):
+                return False
+        if self.monitor is None:
             return False
         self._warn_of(error)
         return True
