@@ -188,8 +188,17 @@ def without_any_module():
     return Trained([weight.detach()], {"loss": losses}, ())
 
 
+class _Maker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main = network(4)
+
+    def forward(self, noise):
+        return self.main(noise)
+
+
 def gan():
-    maker, critic = network(4), network(1)
+    maker, critic = _Maker(), network(1)
     for_maker, for_critic, losses = adam(maker), adam(critic), {"loss": [], "loss/maker": []}
     for _ in range(STEPS):
         critic.zero_grad()
@@ -199,7 +208,7 @@ def gan():
         for_critic.step()
         losses["loss"].append((on_real + on_made).item())
         losses["loss/maker"].append(descend(for_maker, (critic(made) - 1).square().mean()))
-    return Trained(weights(maker, critic), losses, ("maker.0.weight", "critic.3.bias"))
+    return Trained(weights(maker, critic), losses, ("maker.main.0.weight", "critic.3.bias"))
 
 
 def with_an_actor_that_steps_rarely():
@@ -216,6 +225,7 @@ def with_teachers():
     student, frozen = network(), network().requires_grad_(False)
     optimizer, target, losses = adam(student), copy.deepcopy(student), []
     for _ in range(STEPS):
+        student(torch.randn(1, 4))  # As an agent acts.
         inputs = batch()[0]
         wanted = target(inputs).detach() + frozen(inputs)
         with torch.no_grad():
@@ -276,7 +286,9 @@ def saving_and_scripting_halfway():
     optimizer = adam(model := network())
     losses = fit(model, optimizer, 3)
     loss_of(model)
-    torch.save(model, io.BytesIO())
+    torch.save(model, saved := io.BytesIO())
+    with torch.serialization.safe_globals([*map(type, model.modules())]):
+        torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         scripted = torch.jit._script.script(model)  # Newer releases have no public name for it.
     losses += fit(model, optimizer, 3)

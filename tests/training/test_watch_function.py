@@ -114,8 +114,9 @@ def test_a_failure_gives_one_warning_and_training_goes_on(place, tmp_path, monke
     torch.manual_seed(0)
     optimizer = adam(model := network())
     monkeypatch.setattr(*place, fail)
-    with pytest.warns(TallyboardWarning) as caught, watch(tmp_path, model, optimizer) as monitor:
-        assert fit(model, optimizer) == expected
+    with watch(tmp_path, model, optimizer) as monitor:
+        with pytest.warns(TallyboardWarning) as caught:
+            assert fit(model, optimizer) == expected
         monitor.on_batch_end(monitor.step, {"loss": 1}, train=False)
         monitor.log(monitor.step, {"accuracy": 1})
         monitor.on_epoch_end(0, {"accuracy": 1})

@@ -112,7 +112,7 @@ def test_compiled_code_keeps_its_graphs(loop, tmp_path):
     [
         (unaware.plain, ["0", "1", "2", "3"]),
         (unaware.with_teachers, ["0", "1", "2", "3"]),
-        (unaware.gan, [f"{model}.{n}" for model in ("critic", "maker") for n in range(4)]),
+        (unaware.gan, [f"{model}.{n}" for model in ("critic", "maker.main") for n in range(4)]),
         (unaware.calling_only_parts, [f"{p}.{n}" for p in ("actor", "critic") for n in range(4)]),
     ],
 )
@@ -146,10 +146,19 @@ def test_an_evaluation_is_logged_apart_from_training(tmp_path):
     assert set(curves(tmp_path)["batch_size"].values()) == {16}
 
 
-def test_an_evaluation_with_gradients_is_no_part_of_the_next_step(tmp_path):
+@pytest.mark.parametrize(
+    ("loop", "size"),
+    [
+        (unaware.accumulating, 48),
+        (unaware.with_teachers, 16),
+        (unaware.with_validation_that_makes_gradients, 16),
+        (unaware.calling_only_parts, 16),
+    ],
+)
+def test_the_batch_size_counts_only_what_was_trained_on(loop, size, tmp_path):
     with watched(tmp_path):
-        unaware.with_validation_that_makes_gradients()
-    assert set(curves(tmp_path)["batch_size"].values()) == {16}
+        loop()
+    assert set(curves(tmp_path)["batch_size"].values()) == {size}
 
 
 def test_backward_passes_after_training_are_no_steps(tmp_path):

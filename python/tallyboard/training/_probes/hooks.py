@@ -3,6 +3,7 @@
 A module's hooks run `unobserved`, and not while torch is tracing or capturing.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from tallyboard.training._probes.group import entry_of
 from tallyboard.training._probes.unobserved import unobserved
 
 _ABSENT = object()
+_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
 
 
 class Handle(Protocol):
@@ -70,6 +72,18 @@ class Arguments(tuple[Any, ...]):
         count = len(self) - len(self.keywords)
         names = *positional[:count], *range(len(positional), count), *self.keywords
         return dict(zip(names, self, strict=True))
+
+
+def without_hooks(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes as they would be without any `Hook`."""
+    tables = {name: table for name, table in state.items() if name.startswith(_HOOK_TABLES)}
+    tables = {name: table for name, table in tables.items() if isinstance(table, OrderedDict)}
+    ours = {key for each in tables.values() for key, hook in each.items() if type(hook) is Hook}
+    return state | {
+        name: OrderedDict(item for item in table.items() if item[0] not in ours)
+        for name, table in tables.items()
+        if not ours.isdisjoint(table)
+    }
 
 
 def remove_all(handles: list[Handle]) -> None:

@@ -1,6 +1,6 @@
 """Turns forward passes, backward passes and optimizer steps into numbered training steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -23,7 +23,7 @@ class Loop(Protocol):
     def announce(self, step: int) -> None:
         """A step is about to begin."""
 
-    def report(self, step: int, losses: dict[str, Any]) -> None:
+    def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         """A step has ended. With hand-written updates, a report without losses comes before."""
 
 
@@ -37,14 +37,15 @@ class StepCounter:
         self._loop, self._name_of = loop, name_of
         # The last step that has ended, and whether the next one has been announced.
         self.step, self.has_begun = first_step - 1, False
-        self.rounds, self.witnesses = Rounds(), Witnesses(())
+        self.rounds, self._witnesses = Rounds(), Witnesses(())
         self.backward_passes = 0
         # The passes whose gradients wait for a step, and the gradients around the last one.
         self._waiting: list[Pass] = []
         self._versions: list[int | None] = []
         self._stepping: Any = None
         self._has_closure_run = self._has_optimizer_stepped = self._steps_at_each_pass = False
-        self._losses: dict[str, Any] = {}
+        # The passes that this round's optimizers have used, by the name of their loss.
+        self._used: dict[str, Pass] = {}
         self._loss_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         # These three are for a program in which no optimizer has stepped.
         self._weights: list[Tensor] | None = None
@@ -56,19 +57,27 @@ class StepCounter:
         """Whether the step that has begun has had a backward pass."""
         return bool(self._waiting or self.rounds)
 
+    @property
+    def has_witnesses(self) -> bool:
+        """Whether any parameters are known."""
+        return bool(self._witnesses)
+
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        """Looks at these parameters from now on, to see gradients cleared and weights move."""
+        self._witnesses, self._weights, self._versions = Witnesses(parameters), None, []
+
     def begin(self) -> None:
         """Takes a sign of training, such as a forward pass with gradients."""
-        if self._weights is not None:
-            self._look_for_update()
+        self._end_without_optimizer()
         if not self.has_begun:
             self._loop.announce(self.step + 1)
             self.has_begun = True
 
-    def before_backward(self, loss: Tensor | None) -> None:
+    def before_backward(self, loss: Tensor | None, samples: int | None) -> None:
         """Takes a backward pass."""
         self.begin()
         self.backward_passes += 1
-        before, self._versions = self._versions, self.witnesses.gradient_versions()
+        before, self._versions = self._versions, self._witnesses.gradient_versions()
         if self._stepping is not None:  # L-BFGS tries further weights in its closure.
             if self._has_closure_run:
                 return
@@ -78,23 +87,23 @@ class StepCounter:
         if self._waiting:
             self._waiting[-1] = _detached(self._waiting[-1])
         if len(self._waiting) >= _MOST_ACCUMULATED_PASSES:
-            self._waiting[:] = [Pass(_loss_of(self._waiting))]
-        self._waiting.append(Pass(loss))
+            self._waiting[:] = [_together(self._waiting)]
+        self._waiting.append(Pass(loss, samples))
 
     def after_backward(self) -> None:
         """Takes the end of that pass."""
-        before, self._versions = self._versions, self.witnesses.gradient_versions()
+        before, self._versions = self._versions, self._witnesses.gradient_versions()
         if not self._waiting:
             return
         self._waiting[-1] = self._waiting[-1]._replace(is_ours=before != self._versions)
         if self._has_optimizer_stepped or self._stepping is not None:
             return
-        self._weights = self.witnesses.values()
+        self._weights = self._witnesses.values()
         if self.rounds.optimizers:
             self._since_update.append(_detached(self._waiting[-1]))
         elif len(self._waiting) == self._passes_per_update:
             # A hand-written update will have cleared the gradients by the time that it is seen.
-            self._loop.report(self.step + 1, {})
+            self._loop.report(self.step + 1, {}, _together(self._waiting).samples)
 
     def before_step(self, optimizer: Any) -> None:
         """Takes the start of an optimizer's step."""
@@ -109,8 +118,8 @@ class StepCounter:
     def after_step(self, optimizer: Any) -> None:
         """Takes its end."""
         self._stepping = None
-        if (loss := self._take_loss()) is not None:
-            self._losses.setdefault(self._loss_name(optimizer), loss)
+        if self._waiting:
+            self._used.setdefault(self._loss_name(optimizer), self._take_passes())
         if self.rounds.ends_with(optimizer):
             self._end_round()
 
@@ -121,21 +130,25 @@ class StepCounter:
 
     def finish(self, is_complete: bool) -> None:
         """Ends the step that is under way. `is_complete` says that the loop was not cut short."""
-        if self._weights is not None:
-            self._look_for_update()
+        self._end_without_optimizer()
         if self.rounds and not self.rounds.has_pace:
             self._end_round()
         idle = len(self._since_update)
         if idle >= _FEWEST_PASSES_OF_A_LOOP and (is_complete or idle > len(self._waiting)):
             self._count_passes_as_steps()
 
-    def _look_for_update(self) -> None:
-        before, self._weights = self._weights or [], None
-        if passes.differ(before, self.witnesses.values()):
-            self._passes_per_update = len(self._waiting)
+    def look_for_update(self) -> None:
+        """Ends the step if the weights have moved since the last pass, with no optimizer's step."""
+        if self._weights is not None and passes.differ(self._weights, self._witnesses.values()):
+            self._weights, self._passes_per_update = None, len(self._waiting)
             self._since_update.clear()
-            self._end_step(_named(self._take_loss()))
+            self._end_step({"loss": self._take_passes()})
+
+    def _end_without_optimizer(self) -> None:
+        self.look_for_update()
+        if self._weights is None:
             return
+        self._weights = None
         are_cleared = len(self._since_update) > len(self._waiting)
         limit = _MOST_CLEARED_PASSES if are_cleared else _MOST_ACCUMULATED_PASSES
         if self._steps_at_each_pass or len(self._since_update) >= limit:
@@ -147,20 +160,21 @@ class StepCounter:
         self._waiting.clear()
         for each in idle:
             self.begin()
-            self._end_step(_named(each.loss))
+            self._end_step({"loss": each})
 
     def _end_round(self) -> None:
-        losses, self._losses = self._losses, {}
-        self._end_step(losses)
+        used, self._used = self._used, {}
+        self._end_step(used)
         self.rounds.finish()
 
-    def _end_step(self, losses: dict[str, Any]) -> None:
+    def _end_step(self, used: dict[str, Pass]) -> None:
         self.step, self.has_begun = self.step + 1, False
-        self._loop.report(self.step, losses)
+        losses = {name: each.loss for name, each in used.items() if each.loss is not None}
+        self._loop.report(self.step, losses, used["loss"].samples if "loss" in used else None)
 
-    def _take_loss(self) -> Tensor | None:
+    def _take_passes(self) -> Pass:
         waiting, self._waiting = self._waiting, []
-        return _loss_of(waiting)
+        return _together(waiting)
 
     def _loss_name(self, optimizer: Any) -> str:
         """The first optimizer with a loss has "loss", and so has one that takes its place."""
@@ -182,10 +196,8 @@ def _detached(each: Pass) -> Pass:
     return each if each.loss is None else each._replace(loss=each.loss.detach())
 
 
-def _loss_of(waiting: list[Pass]) -> Tensor | None:
-    losses = [each.loss for each in waiting if each.loss is not None]
-    return passes.total(losses) if losses else None
-
-
-def _named(loss: Tensor | None) -> dict[str, Any]:
-    return {} if loss is None else {"loss": loss}
+def _together(several: list[Pass]) -> Pass:
+    losses = [each.loss for each in several if each.loss is not None]
+    sizes = [each.samples for each in several if each.samples is not None]
+    samples = sum(sizes) if sizes and len(sizes) == len(several) else None
+    return Pass(passes.total(losses) if losses else None, samples)

@@ -33,7 +33,7 @@ _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 class Listener:
     """What is told of the events. None comes while torch traces, or from within a backward pass."""
 
-    def enter_module(self, module: nn.Module) -> None:
+    def enter_module(self, module: nn.Module, inputs: Any) -> None:
         """A module is about to be called, and not by another module's call."""
 
     def leave_module(self) -> None:
@@ -104,11 +104,12 @@ def remove(listener: Listener) -> None:
 
 def is_telling(frame: FrameType) -> bool:
     """Whether this frame is calling a listener, whose `fail` will get any exception."""
-    return frame.f_code is _tell_one.__code__
+    return frame.f_code is _tell.__code__
 
 
 def _install() -> None:
     _wrap(nn.Module, "__call__", _around_call)
+    _wrap(nn.Module, "__reduce_ex__", _around_pickling)
     _wrap(torch.autograd, "backward", _around_backward)
     _wrap(Optimizer, "add_param_group", _around_new_group)
     _wrap(GradScaler, "__init__", _around_new_scaler)
@@ -122,11 +123,15 @@ def _install() -> None:
 
 def _wrap(owner: Any, name: str, around: Callable[[Any], Callable[..., Any]]) -> None:
     """If someone else wraps the function in turn, ours stays in place but does nothing."""
-    original = getattr(owner, name)
+    original, is_inherited = getattr(owner, name), name not in vars(owner)
     wrapper = functools.wraps(original)(transparent(around(original)))
 
     def restore() -> None:
-        if getattr(owner, name) is wrapper:
+        if getattr(owner, name) is not wrapper:
+            return
+        if is_inherited:
+            delattr(owner, name)
+        else:
             setattr(owner, name, original)
 
     setattr(owner, name, wrapper)
@@ -141,13 +146,25 @@ def _around_call(original: Any) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         try:
             _thread.is_in_module = True
-            _tell("enter_module", self)
+            _tell("enter_module", self, (*args, *kwargs.values()))
             return original(self, *args, **kwargs)
         finally:
             _thread.is_in_module = False
             _tell("leave_module")
 
     return call
+
+
+def _around_pickling(original: Any) -> Callable[..., Any]:
+    """Leaves our hooks out. `torch.load` would refuse them, given a list of safe classes."""
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        parts = original(self, protocol)
+        if not (isinstance(parts, tuple) and len(parts) > 2 and type(parts[2]) is dict):
+            return parts
+        return *parts[:2], hooks.without_hooks(parts[2]), *parts[3:]
+
+    return reduce
 
 
 def _around_backward(original: Any) -> Callable[..., Any]:

@@ -10,8 +10,6 @@ from torch import nn
 
 from tallyboard.training._probes.group import ONLY_MODEL, ModelGroup
 
-_REPLICATORS = nn.DataParallel, nn.parallel.DistributedDataParallel
-
 
 def frames() -> Iterator[FrameType]:
     """The frames of the current stack, the innermost first."""
@@ -70,6 +68,13 @@ def root_of(models: list[nn.Module], entry: nn.Module | None) -> nn.Module | Non
     return ModelGroup({ONLY_MODEL: models[0]}, entry)
 
 
+def entries_of(root: nn.Module | None) -> list[nn.Module]:
+    """The modules that are given whole batches."""
+    if isinstance(root, ModelGroup):
+        return [root.entry, *root.children()]
+    return [] if root is None else [root]
+
+
 def _all_modules() -> list[nn.Module]:
     """No hook sees a module being copied or unpickled, so the garbage collector is asked."""
     # Not `isinstance`, which would wake lazy objects by asking for their `__class__`.
@@ -84,8 +89,9 @@ def _smallest(module: nn.Module, whole: set[int], trained: set[int]) -> nn.Modul
     parts = [each for c in module.children() if (each := _smallest(c, whole, trained)) is not None]
     if len(parts := outermost(parts)) != 1:
         return module if parts else None
-    is_wrapper = "_orig_mod" in module._modules or isinstance(module, _REPLICATORS)
-    return module if is_wrapper and id(parts[0]) not in whole else parts[0]
+    # A module with no other parameters is what the program will call.
+    is_wrapper = id(parts[0]) not in whole and parameters_of([module]) == parameters_of(parts)
+    return module if is_wrapper else parts[0]
 
 
 def _named(models: list[nn.Module]) -> dict[str, nn.Module]:

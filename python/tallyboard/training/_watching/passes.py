@@ -17,6 +17,8 @@ class Pass(NamedTuple):
     """One backward pass."""
 
     loss: Tensor | None
+    # The size of the batch that a model was last given before it.
+    samples: int | None
     # Whether it added to the gradients of the watched parameters.
     is_ours: bool = True
 

@@ -82,13 +82,13 @@ class ProgramWatcher(Watcher):
 
     def before_backward(self, tensors: Any, scaler: Any) -> None:
         self._stop_if_done()
-        if not self._searches or (self.root is None and not self.counter.witnesses):
+        if not self._searches or (self.root is None and not self.counter.has_witnesses):
             # The model is called inside compiled code, or the program has none.
             leaves = passes.leaves_of(tensors)
             if not self._searches:
                 self._look_for_models(None, {*map(id, leaves)})
             if self.root is None:
-                self.counter.witnesses = passes.Witnesses(leaves)
+                self.counter.follow(leaves)
         for optimizer in self.search.take_new_optimizers(self.root):
             self.counter.rounds.expect(optimizer)
         super().before_backward(tensors, scaler)
@@ -122,9 +122,9 @@ class ProgramWatcher(Watcher):
         self._stop_if_done()
         super().announce(step)
 
-    def report(self, step: int, losses: dict[str, Any]) -> None:
+    def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         if self._last_step is None or step <= self._last_step:
-            super().report(step, losses)
+            super().report(step, losses, samples)
             self._outcome.see_step(self.counter.step)
         if self._searches > _MOST_SEARCHES:  # Their models are gone, and they must go too.
             self.counter.rounds.restart(())

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,12 +16,12 @@ from torch import nn
 from tallyboard._errors import warn_from_thread
 from tallyboard.training._loop.intervals import Growing
 from tallyboard.training._monitor import Monitor
-from tallyboard.training._probes import hooks, unobserved
+from tallyboard.training._probes import hooks, nested, unobserved
 from tallyboard.training._probes.group import ModelGroup
 from tallyboard.training._watching import events, passes
 from tallyboard.training._watching.counter import StepCounter
 from tallyboard.training._watching.evaluations import Evaluations
-from tallyboard.training._watching.models import frames, parameters_of
+from tallyboard.training._watching.models import entries_of, frames, parameters_of
 from tallyboard.training._watching.rounds import held_by
 
 DEFAULTS: dict[str, Any] = {
@@ -39,6 +40,9 @@ class Watcher(events.Listener):
         self.has_failed = self._has_given_up = False
         # The watched modules, with their parts and the wrappers that they were called through.
         self.members: WeakSet[nn.Module] = WeakSet()
+        # The ids of those whose inputs need not be a batch, and the size of the last batch.
+        self._parts: set[int] = set()
+        self._samples: int | None = None
         self._evaluations = Evaluations()
         self._began_in_eval_mode = False
         self._thread: threading.Thread | None = None
@@ -69,7 +73,8 @@ class Watcher(events.Listener):
         """Reports to this Monitor from now on, also the step that has begun."""
         self.monitor, self.root, self._evaluations = monitor, root, Evaluations()
         self.members = WeakSet(() if root is None else root.modules())
-        self.counter.witnesses = passes.Witnesses(() if root is None else root.parameters())
+        self.counter.follow(() if root is None else root.parameters())
+        self._parts = {id(part) for part in self.members} - {*map(id, entries_of(root))}
         if self.counter.has_begun:
             self.announce(self.counter.step + 1)
 
@@ -79,24 +84,28 @@ class Watcher(events.Listener):
         self._began_in_eval_mode = self.root is not None and not self.root.training
         self._drive(Monitor.on_batch_start, step)
 
-    def report(self, step: int, losses: dict[str, Any]) -> None:
+    def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         """Passes on its end."""
-        self._drive(Monitor.on_batch_end, step, losses)
+        self._drive(partial(Monitor.on_batch_end, batch_size=samples), step, losses)
 
     def heeds_this_thread(self) -> bool:
         """Once a thread trains, the others are ignored: a Monitor is for one loop."""
         thread = self._thread
         return thread is None or thread is threading.current_thread() or not thread.is_alive()
 
-    def enter_module(self, module: nn.Module) -> None:
+    def enter_module(self, module: nn.Module, inputs: Any) -> None:
         """A call with gradients begins a step. One without may be part of an evaluation."""
         counter = self.counter
         if hooks.makes_gradients():
             if self.is_trained(module):
                 self._forget_evaluation_with_gradients()
                 counter.begin()
-        elif module in self.members and counter.step and not counter.has_begun:
-            self._see_pass_without_gradients()
+                if id(module) not in self._parts:
+                    self._samples = nested.samples_in(inputs)
+        elif module in self.members:
+            counter.look_for_update()
+            if counter.step and not counter.has_begun:
+                self._see_pass_without_gradients()
 
     def leave_module(self) -> None:
         """Ends a batch of an evaluation."""
@@ -107,7 +116,7 @@ class Watcher(events.Listener):
         """Takes the loss."""
         self._thread = threading.current_thread()
         with torch.enable_grad():  # The checks look at the loss's graph.
-            self.counter.before_backward(passes.loss_of(tensors, scaler))
+            self.counter.before_backward(passes.loss_of(tensors, scaler), self._samples)
 
     def after_backward(self) -> None:
         """Passes the event on."""
