@@ -8,6 +8,12 @@ import pytest
 import torch
 from torch import nn
 
+from tallyboard._reading.files import find_runs
+from tallyboard._reading.fingerprints import fingerprinted_steps
+from tallyboard._reading.listener import Listener
+from tallyboard._snapshot.fingerprints import INPUTS, STARTING_WEIGHTS
+from tallyboard._snapshot.rows import GRADIENTS, WEIGHTS
+
 from support import unaware
 from support.unaware import STEPS, Trained, adam, descend, fit, loss_of, network, weights
 from support.watched import curves, watched
@@ -193,3 +199,23 @@ def test_torch_is_left_as_it_was(tmp_path):
     with watched(tmp_path):
         unaware.plain()
     assert (nn.Module.__call__, torch.autograd.backward, torch.amp.GradScaler.step) == before
+
+
+@pytest.mark.parametrize(
+    ("loop", "inputs"),
+    [
+        (unaware.plain, {"input"}),
+        (unaware.gan, {"critic.input", "maker.noise"}),
+        (unaware.calling_only_parts, {"actor.input", "critic.input"}),
+    ],
+)
+def test_fingerprints_begin_with_the_starting_weights_and_inputs(loop, inputs, tmp_path):
+    with watched(tmp_path, fingerprint_interval=1) as summary:
+        results = loop().results
+    [run] = find_runs(tmp_path / "train", print)
+    first, *others = fingerprinted_steps(run, Listener())
+    assert [each.step for each in (first, *others)] == [*range(1, STEPS + 1)]
+    assert {key.name for key in first.tensors if key.kind == INPUTS} == inputs
+    for kind in STARTING_WEIGHTS, GRADIENTS, WEIGHTS:
+        assert sum(key.kind == kind for key in first.tensors) == len(results)
+    assert len(summary) == 2

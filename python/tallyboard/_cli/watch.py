@@ -18,13 +18,14 @@ from tallyboard._startup._tallyboard_watch import REPORTER, SETTINGS
 
 HELP = "run a training program and say what is wrong with it, with no edit"
 DESCRIPTION = (
-    "Starts a Python SCRIPT, a MODULE, or a COMMAND such as torchrun, and puts a Monitor on the "
-    "torch models that it trains. At the end it prints the findings on stderr. The program's "
-    "results, output and exit status are its own. Options come before the program's name."
+    "Starts a Python SCRIPT, a MODULE, or a COMMAND such as torchrun, passes it each ARGUMENT, "
+    "and puts a Monitor on the torch models that it trains. At the end it prints the findings on "
+    "stderr. The program's results, output and exit status are its own. Each OPTION must come "
+    "before the program's name."
 )
 EXAMPLES = [
     "tallyboard watch train.py --epochs 3",
-    "tallyboard watch --steps 50 --log-dir runs/before train.py",
+    "tallyboard watch --steps 50 --fingerprint-interval 1 --log-dir runs/before train.py",
     "tallyboard watch --flight-recorder 50 torchrun --nproc-per-node 8 train.py",
 ]
 # The arguments that are not options of the Monitor.
@@ -51,6 +52,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "step at first, and every 100 in the end",
         "--distribution-interval": "log histograms every N steps; by default every 10 at first, "
         "and every 1,000 in the end",
+        "--fingerprint-interval": "record fingerprints every N steps, for tallyboard diff",
         "--image-interval": "log some of the model's input images every N steps",
     }.items():
         option(flag, f"{text}. 0 is never", type=_interval, metavar="N")

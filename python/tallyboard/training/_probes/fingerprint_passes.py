@@ -15,6 +15,7 @@ from tallyboard.training._probes import circumstances, hooks, model, nested
 from tallyboard.training._probes.base import FingerprintOptions, ProbeOptions
 from tallyboard.training._probes.calls import Calls
 from tallyboard.training._probes.fingerprinting import Fingerprinting
+from tallyboard.training._probes.group import ModelGroup
 from tallyboard.training._probes.layers import LayerHooks, Listener
 from tallyboard.training._probes.metrics import scale_of
 from tallyboard.training._probes.updates import later_number
@@ -107,9 +108,11 @@ class PassProbe:
         """A loop may call only the model's parts, as Lightning's often do. Their inputs count."""
         root = self._root
         on_call = partial(self._on_call, "", _argument_names(root))
+        # No part may stand in for a group here, since each has its own inputs recorded.
+        called = nn.Module() if isinstance(root, ModelGroup) else root
         self._root_hooks += (
-            hooks.before_forward(root, on_call),
-            hooks.after_forward(root, self._end),
+            hooks.before_forward(called, on_call),
+            hooks.after_forward(called, self._end),
         )
         for name, part in ({} if self._is_root_called else model.parts(root)).items():
             on_call = partial(self._on_call, name, _argument_names(part))

@@ -16,7 +16,7 @@ from tallyboard._snapshot.finding import Finding
 from tallyboard.training._monitor import Monitor
 
 # The Monitor's advice about these is for a program that calls it.
-_MAY_BE_UNSEEN = "activations", "gradients", "validation/activations"
+_MAY_BE_UNSEEN = "activations", "fingerprints", "gradients", "validation/activations"
 
 
 class Outcome:
