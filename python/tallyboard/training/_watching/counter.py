@@ -62,6 +62,11 @@ class StepCounter:
         """Whether any parameters are known."""
         return bool(self._witnesses)
 
+    @property
+    def counts_idle_passes(self) -> bool:
+        """Whether backward passes count as steps, since nothing has ever updated the weights."""
+        return self._steps_at_each_pass and not self._has_optimizer_stepped
+
     def follow(self, parameters: Iterable[Tensor]) -> None:
         """Looks at these parameters from now on, to see gradients cleared and weights move."""
         self._witnesses, self._weights, self._versions = Witnesses(parameters), None, []
@@ -84,8 +89,6 @@ class StepCounter:
             self._has_closure_run = True
         if _were_cleared(before, self._versions):  # As for a bad batch, or an adversarial example.
             self._waiting.clear()
-        if self._waiting:
-            self._waiting[-1] = _detached(self._waiting[-1])
         if len(self._waiting) >= _MOST_ACCUMULATED_PASSES:
             self._waiting[:] = [_together(self._waiting)]
         self._waiting.append(Pass(loss, samples))
@@ -100,7 +103,7 @@ class StepCounter:
             return
         self._weights = self._witnesses.values()
         if self.rounds.optimizers:
-            self._since_update.append(_detached(self._waiting[-1]))
+            self._since_update.append(self._waiting[-1])
         elif len(self._waiting) == self._passes_per_update:
             # A hand-written update will have cleared the gradients by the time that it is seen.
             self._loop.report(self.step + 1, {}, _together(self._waiting).samples)
@@ -190,10 +193,6 @@ class StepCounter:
 def _were_cleared(before: list[int | None], now: list[int | None]) -> bool:
     remaining = [new for old, new in zip(before, now, strict=False) if old is not None]
     return bool(remaining) and all(version is None for version in remaining)
-
-
-def _detached(each: Pass) -> Pass:
-    return each if each.loss is None else each._replace(loss=each.loss.detach())
 
 
 def _together(several: list[Pass]) -> Pass:

@@ -25,7 +25,11 @@ class Pass(NamedTuple):
 
 def loss_of(outputs: Any, scaler: Any) -> Tensor | None:
     """A copy of the scalars that `backward` was given, added up and without the scaler's factor."""
-    scalars = [each for each in _tensors(outputs) if each.numel() == 1 and each.is_floating_point()]
+    scalars = [
+        each.detach()
+        for each in _tensors(outputs)
+        if each.numel() == 1 and each.is_floating_point()
+    ]
     if not scalars:
         return None
     scale = scale_of(scaler) if scaler is not None and scaler.is_enabled() else 1

@@ -81,6 +81,7 @@ class ProgramWatcher(Watcher):
         return True
 
     def before_backward(self, tensors: Any, scaler: Any) -> None:
+        self.counter.look_for_update()
         self._stop_if_done()
         if not self._searches or (self.root is None and not self.counter.has_witnesses):
             # The model is called inside compiled code, or the program has none.
@@ -118,14 +119,14 @@ class ProgramWatcher(Watcher):
             self._close_monitor()
             self.follow(None, None)
 
-    def announce(self, step: int) -> None:
-        self._stop_if_done()
-        super().announce(step)
+    def enter_module(self, module: nn.Module, inputs: Any) -> None:
+        super().enter_module(module, inputs)
+        if self.counter.has_begun:
+            self._stop_if_done()
 
     def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
-        if self._last_step is None or step <= self._last_step:
-            super().report(step, losses, samples)
-            self._outcome.see_step(self.counter.step)
+        super().report(step, losses, samples)
+        self._outcome.see_step(self.counter.step)
         if self._searches > _MOST_SEARCHES:  # Their models are gone, and they must go too.
             self.counter.rounds.restart(())
 
@@ -190,4 +191,8 @@ class ProgramWatcher(Watcher):
             self._is_ending = True
             self.stop(is_complete=not hasattr(sys, "last_value"))
             self._close_monitor()
+            if self.counter.counts_idle_passes:
+                self._outcome.remark(
+                    "no optimizer stepped, so each backward pass counted as a step"
+                )
             self._outcome.finish(self.counter.backward_passes, self.has_failed)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from torch import nn
 
 from tallyboard._errors import warn_from_thread
@@ -115,8 +114,7 @@ class Watcher(events.Listener):
     def before_backward(self, tensors: Any, scaler: Any) -> None:
         """Takes the loss."""
         self._thread = threading.current_thread()
-        with torch.enable_grad():  # The checks look at the loss's graph.
-            self.counter.before_backward(passes.loss_of(tensors, scaler), self._samples)
+        self.counter.before_backward(passes.loss_of(tensors, scaler), self._samples)
 
     def after_backward(self) -> None:
         """Passes the event on."""
