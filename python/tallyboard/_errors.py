@@ -120,12 +120,17 @@ def attempt(tag: object, work: Callable[..., _Result], *arguments: Any) -> _Resu
 
 
 def warn(message: str) -> None:
-    """Issues a `TallyboardWarning` that points at the first caller outside this package."""
+    """Issues a `TallyboardWarning` that points at the first caller outside this package and torch."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and _is_a_librarys(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TallyboardWarning, stacklevel=level)
+
+
+def _is_a_librarys(frame: FrameType) -> bool:
+    is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")  # It calls our hooks.
+    return is_torchs or frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def warn_from_thread(message: str) -> None:

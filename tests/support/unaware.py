@@ -295,6 +295,12 @@ def saving_and_scripting_halfway():
     return Trained(weights(model, scripted), {"loss": losses})
 
 
+def traced_by_fx():
+    model = torch.fx.symbolic_trace(nn.Sequential(_Maker(), network()))
+    losses = fit(model, adam(model))
+    return Trained(weights(model), {"loss": losses}, ("1.3.bias",))
+
+
 def wrapped_after_a_trial_call():
     loss_of(model := network())
     losses = fit(nn.DataParallel(model), adam(model))
@@ -324,5 +330,6 @@ LOOPS = [
     one_model_after_another,
     with_a_new_model_for_each_task,
     saving_and_scripting_halfway,
+    traced_by_fx,
     wrapped_after_a_trial_call,
 ]

@@ -124,8 +124,14 @@ def _checked(log_dir: str, options: dict[str, Any]) -> str:
     from tallyboard.training._output import files
 
     _options.recorded_steps(options.get("flight_recorder"))
-    Monitor(log_dir, **options | {"flight_recorder": None, "write_to_disk": False}).close()
-    return files.root(log_dir, hands_over_files=False)
+    trial: dict[str, Any] = {"flight_recorder": None, "write_to_disk": False}
+    Monitor(log_dir, **options | trial).close()
+    root = files.root(log_dir, hands_over_files=False)
+    if local_path_of(root) is not None:
+        nearest = next(each for each in (Path(root), *Path(root).parents) if each.exists())
+        if not os.access(nearest, os.W_OK):
+            raise PermissionError(f"{nearest} is not writable; choose another --log-dir")
+    return root
 
 
 def _has_training(log_dir: str) -> bool:

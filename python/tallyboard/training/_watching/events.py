@@ -262,11 +262,17 @@ def _is_inside_another_step() -> bool:
 
 @untraced
 def _tell(event: str, *arguments: Any) -> None:
-    if not _listeners or hooks.is_recomputed() or hooks.is_recording():
+    if not _listeners or hooks.is_recomputed() or hooks.is_recording() or _is_fx_tracing():
         return
     for listener in _listeners.copy():
         if listener.heeds_this_thread():
             unobserved(_tell_one, listener, event, arguments)
+
+
+def _is_fx_tracing() -> bool:
+    """`torch.fx` puts a wrapper of its own around ours while it traces."""
+    code = getattr(nn.Module.__call__, "__code__", None)
+    return code is not None and code.co_name == "module_call_wrapper"
 
 
 def _tell_one(listener: Listener, event: str, arguments: Any) -> None:

@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -77,9 +78,16 @@ def entries_of(root: nn.Module | None) -> list[nn.Module]:
 
 def _all_modules() -> list[nn.Module]:
     """No hook sees a module being copied or unpickled, so the garbage collector is asked."""
-    # Not `isinstance`, which would wake lazy objects by asking for their `__class__`.
-    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    return [each for each in modules if "_modules" in vars(each) and type(each) is not ModelGroup]
+    classes, waiting = set(), [nn.Module]
+    while waiting:
+        classes.add(each := waiting.pop())
+        waiting += type.__subclasses__(each)
+    classes.remove(ModelGroup)
+    # No Python code may run while the list is held: a thread that is building a tuple would fail.
+    objects = gc.get_objects()
+    modules = [*compress(objects, map(classes.__contains__, map(type, objects)))]
+    del objects
+    return [module for module in modules if "_modules" in vars(module)]
 
 
 def _smallest(module: nn.Module, whole: set[int], trained: set[int]) -> nn.Module | None:

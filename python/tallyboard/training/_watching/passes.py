@@ -32,12 +32,12 @@ def loss_of(outputs: Any, scaler: Any) -> Tensor | None:
     ]
     if not scalars:
         return None
-    scale = scale_of(scaler) if scaler is not None and scaler.is_enabled() else 1
+    scale: Tensor | float = scale_of(scaler) if scaler is not None and scaler.is_enabled() else 1
     # A sum of 16-bit losses would be rounded. The division also makes the copy.
     return total(each.float() if each.element_size() < 4 else each for each in scalars) / scale
 
 
-def total(losses: Iterable[Tensor]) -> Any:
+def total(losses: Iterable[Tensor]) -> Tensor:
     """The sum of the losses, on the device of the first."""
     first, *others = (loss.reshape(()) for loss in losses)
     return sum((other.to(first.device) for other in others), first)

@@ -18,7 +18,7 @@ from tallyboard.training._watching.outcome import Outcome
 from tallyboard.training._watching.search import Search
 from tallyboard.training._watching.watcher import DEFAULTS, Watcher
 
-# A program may make a new model for each task. Only this many sets of models are looked for.
+# A program may make a new model for each task. Models are looked for in only this many steps.
 _MOST_SEARCHES = 20
 
 
@@ -61,7 +61,7 @@ class ProgramWatcher(Watcher):
         self._last_step: int | None = settings["steps"]
         self._outcome, self.search = Outcome(settings), Search()
         self._scaler: weakref.ref[Any] | None = None
-        self._searches = 0
+        self._searches: set[int] = set()
         self._is_needed, self._is_ending = True, False
 
     def give_way(self, monitor: Monitor, log_dir: Any) -> None:
@@ -127,7 +127,7 @@ class ProgramWatcher(Watcher):
     def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         super().report(step, losses, samples)
         self._outcome.see_step(self.counter.step)
-        if self._searches > _MOST_SEARCHES:  # Their models are gone, and they must go too.
+        if len(self._searches) > _MOST_SEARCHES:  # Their models are gone, and they must go too.
             self.counter.rounds.restart(())
 
     def fail(self, error: Exception) -> None:
@@ -144,9 +144,9 @@ class ProgramWatcher(Watcher):
             raise SystemExit(0)
 
     def _look_for_models(self, called: nn.Module | None, trained: Any = frozenset()) -> None:
-        self._searches += 1
+        self._searches.add(self.counter.step)
         self._end_with_process()
-        rounds, is_last = self.counter.rounds, self._searches > _MOST_SEARCHES
+        rounds, is_last = self.counter.rounds, len(self._searches) > _MOST_SEARCHES
         self._close_monitor()
         root = None
         if is_last:

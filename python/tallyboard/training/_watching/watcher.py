@@ -156,6 +156,8 @@ class Watcher(events.Listener):
         if self.monitor is not None and not self._has_given_up:
             self._has_given_up = True
             with suppress(Exception):
+                self.monitor._inspections.close()
+            with suppress(Exception):
                 self.monitor._probes.close()
 
     def _rescue(self, error: Exception) -> bool:
@@ -200,5 +202,5 @@ class Watcher(events.Listener):
         for name, part in () if self.root is None else self.root.named_modules():
             own = parameters_of([part])
             if name and held <= own and sum(held_by(each) <= own for each in others) == 1:
-                return name.rpartition(".")[2]
+                return str(name).rpartition(".")[2]
         return f"optimizer_{others.index(optimizer) + 1}"
