@@ -6,6 +6,7 @@ Each returns a `Trained`, with the losses that `watch` should log.
 import copy
 import io
 import warnings
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -123,6 +124,21 @@ def adversarial():
         cross_entropy(model(inputs.requires_grad_()), targets).backward()
         attacked = inputs.detach() + 0.1 * inputs.grad.sign()
         losses.append(descend(optimizer, cross_entropy(model(attacked), targets)))
+    return Trained(weights(model), {"loss": losses})
+
+
+def retrying_a_failed_pass():
+    def fail(_gradient):
+        raise MemoryError
+
+    model, losses = network(), []
+    optimizer = adam(model)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        (loss := loss_of(model)).register_hook(fail)
+        with suppress(MemoryError):
+            loss.backward()
+        losses += fit(model, optimizer, 1)
     return Trained(weights(model), {"loss": losses})
 
 
@@ -315,6 +331,7 @@ LOOPS = [
     accumulating_for_long,
     with_a_scaler_that_skips,
     adversarial,
+    retrying_a_failed_pass,
     with_a_closure,
     with_an_optimizer_inside_another,
     with_a_new_optimizer_halfway,

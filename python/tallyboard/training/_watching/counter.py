@@ -42,8 +42,9 @@ class StepCounter:
         # The passes whose gradients wait for a step, and the gradients around the last one.
         self._waiting: list[Pass] = []
         self._versions: list[int | None] = []
-        self._stepping: Any = None
-        self._has_closure_run = self._has_optimizer_stepped = self._steps_at_each_pass = False
+        self._running = Pass(None, None)
+        self._is_stepping = self._has_closure_run = False
+        self._has_optimizer_stepped = self._steps_at_each_pass = False
         # The passes that this round's optimizers have used, by the name of their loss.
         self._used: dict[str, Pass] = {}
         self._loss_names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -81,25 +82,23 @@ class StepCounter:
     def before_backward(self, loss: Tensor | None, samples: int | None) -> None:
         """Takes a backward pass."""
         self.begin()
-        self.backward_passes += 1
+        self._running = Pass(loss, samples)
         before, self._versions = self._versions, self._witnesses.gradient_versions()
-        if self._stepping is not None:  # L-BFGS tries further weights in its closure.
-            if self._has_closure_run:
-                return
-            self._has_closure_run = True
-        if _were_cleared(before, self._versions):  # As for a bad batch, or an adversarial example.
+        # As after a bad batch or an adversarial example. L-BFGS only tries further weights.
+        if _were_cleared(before, self._versions) and not self._has_closure_run:
             self._waiting.clear()
-        if len(self._waiting) >= _MOST_ACCUMULATED_PASSES:
-            self._waiting[:] = [_together(self._waiting)]
-        self._waiting.append(Pass(loss, samples))
 
     def after_backward(self) -> None:
-        """Takes the end of that pass."""
+        """Takes the end of that pass. One that has raised, as for lack of memory, has none."""
+        self.backward_passes += 1
         before, self._versions = self._versions, self._witnesses.gradient_versions()
-        if not self._waiting:
+        if self._has_closure_run:
             return
-        self._waiting[-1] = self._waiting[-1]._replace(is_ours=before != self._versions)
-        if self._has_optimizer_stepped or self._stepping is not None:
+        self._has_closure_run = self._is_stepping
+        if len(self._waiting) >= _MOST_ACCUMULATED_PASSES:
+            self._waiting[:] = [_together(self._waiting)]
+        self._waiting.append(self._running._replace(is_ours=before != self._versions))
+        if self._has_optimizer_stepped:
             return
         self._weights = self._witnesses.values()
         if self.rounds.optimizers:
@@ -116,11 +115,11 @@ class StepCounter:
             self._end_round()
         self.rounds.expect(optimizer)
         self.begin()
-        self._stepping, self._has_closure_run = optimizer, False
+        self._is_stepping, self._has_closure_run = True, False
 
     def after_step(self, optimizer: Any) -> None:
         """Takes its end."""
-        self._stepping = None
+        self._is_stepping = self._has_closure_run = False
         if self._waiting:
             self._used.setdefault(self._loss_name(optimizer), self._take_passes())
         if self.rounds.ends_with(optimizer):
