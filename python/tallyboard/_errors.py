@@ -120,7 +120,7 @@ def attempt(tag: object, work: Callable[..., _Result], *arguments: Any) -> _Resu
 
 
 def warn(message: str) -> None:
-    """Issues a `TallyboardWarning` that points at the first caller outside this package and torch."""
+    """Issues a `TallyboardWarning` at the first caller outside this package and torch."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and _is_a_librarys(frame):

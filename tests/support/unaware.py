@@ -312,9 +312,9 @@ def saving_and_scripting_halfway():
 
 
 def traced_by_fx():
-    model = torch.fx.symbolic_trace(nn.Sequential(_Maker(), network()))
+    model = torch.fx.symbolic_trace(original := nn.Sequential(_Maker(), network()))
     losses = fit(model, adam(model))
-    return Trained(weights(model), {"loss": losses}, ("1.3.bias",))
+    return Trained(weights(original), {"loss": losses}, ("1.3.bias",))
 
 
 def wrapped_after_a_trial_call():

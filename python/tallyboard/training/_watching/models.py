@@ -47,7 +47,8 @@ def find(called: Collection[nn.Module], trained: set[int]) -> list[nn.Module]:
             whole.add(id(module))
     children = {id(child) for module in made for child in module._modules.values()}
     tops = [module for module in (*called, *made) if id(module) not in children]
-    return outermost(each for top in tops if (each := _smallest(top, whole, trained)) is not None)
+    found = (each for top in tops if (each := _smallest(top, whole, trained)) is not None)
+    return _without_duplicates(outermost(found), whole, trained)
 
 
 def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -100,6 +101,18 @@ def _smallest(module: nn.Module, whole: set[int], trained: set[int]) -> nn.Modul
     # A module with no other parameters is what the program will call.
     is_wrapper = id(parts[0]) not in whole and parameters_of([module]) == parameters_of(parts)
     return module if is_wrapper else parts[0]
+
+
+def _without_duplicates(
+    found: list[nn.Module], whole: set[int], trained: set[int]
+) -> list[nn.Module]:
+    """Two containers may hold the same layers, as a model and its fx trace do."""
+    held = {id(module): parameters_of([module]) & trained for module in found}
+    kept: list[nn.Module] = []
+    for module in sorted(found, key=lambda each: (id(each) not in whole, -len(held[id(each)]))):
+        if id(module) in whole or not held[id(module)] <= parameters_of(kept):
+            kept.append(module)
+    return kept
 
 
 def _named(models: list[nn.Module]) -> dict[str, nn.Module]:
