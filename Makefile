@@ -1,11 +1,12 @@
 # Every target sets up what it needs in .venv, at the versions of constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-GROUPS := build test frameworks browser wheel
+GROUPS := build demo test frameworks browser wheel
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 ACTIVE := VIRTUAL_ENV="$(CURDIR)/.venv" PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --constraints constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --dist loadfile
+DENO := DENO_NO_UPDATE_CHECK=1 $(BIN)/deno
 FUZZ := --manifest-path rust/fuzz/Cargo.toml
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 # Without cached bytecode, each process that imports torch compiles it again.
@@ -13,14 +14,14 @@ unexport PYTHONDONTWRITEBYTECODE
 # These settings make a current numpy slower, which would flatter the ratios.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
-.PHONY: build demo test test-slow test-frameworks test-browser test-installs test-platforms
+.PHONY: build demo test test-slow test-frameworks test-report test-browser test-installs test-platforms
 .PHONY: test-versions test-older-torch test-deepspeed bench-gpu fuzz
 .PHONY: test-benches test-rclone test-oldest-rust lint lint-workflows format bench scoreboard sweep faults soak wheel lock
 
 build: .venv/has-build
 	$(ACTIVE) maturin develop --release --uv --quiet
 
-demo: build
+demo: build .venv/has-demo
 	$(BIN)/python examples/demo.py
 
 test: build .venv/has-test
@@ -46,7 +47,7 @@ test-deepspeed: build .venv/has-test .venv/has-frameworks target/deepspeed/has-d
 
 # Each benchmark once, at a tiny size, so that none can rot.
 test-benches: export BENCH_TINY := 1
-test-benches: build .venv/has-test
+test-benches: build .venv/has-test .venv/has-browser
 	cargo build --quiet --locked --release --package tallyboard-reference
 	$(BIN)/pytest benches --quiet --benchmark-quiet >target/benches.txt || (cat target/benches.txt; false)
 	$(BIN)/python benches/sweep.py target/speedup.svg >/dev/null
@@ -58,6 +59,9 @@ test-benches: build .venv/has-test
 test-oldest-rust: target/rust-$(OLDEST_RUST) $(BIN)/uv
 	PATH="$(CURDIR)/$</bin:$$PATH" CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc \
 		cargo build --locked --workspace --target-dir $</target
+
+test-report: build .venv/has-test .venv/has-browser
+	$(BIN)/pytest -m browser tests/report
 
 test-browser: build .venv/has-test .venv/has-frameworks .venv/has-browser
 	$(BIN)/pytest -m browser
@@ -81,6 +85,8 @@ lint: build .venv/has-test
 	cargo clippy $(FUZZ) --locked --target-dir target -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(DENO) lint --quiet
+	$(DENO) fmt --quiet --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -92,8 +98,9 @@ format: .venv/has-test
 	cargo fmt $(FUZZ)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
+	$(DENO) fmt --quiet
 
-bench: build .venv/has-test $(if $(REAL_WEIGHTS),.venv/has-frameworks)
+bench: build .venv/has-test .venv/has-browser $(if $(REAL_WEIGHTS),.venv/has-frameworks)
 	cargo build --quiet --locked --release --package tallyboard-reference
 	$(BENCH) -m pytest benches --quiet --benchmark-columns=median,iqr,min,rounds $(ARGS)
 

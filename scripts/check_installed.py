@@ -15,6 +15,9 @@ package = Path(tallyboard.__file__).parent
 assert "site-packages" in package.parts, f"{package} is not an installed copy"
 assert (package / "py.typed").exists()
 assert (package / "_native.pyi").exists()
+assets = Path("_analysis", "report", "assets")
+for asset in (Path(__file__).parents[1] / "python" / "tallyboard" / assets).iterdir():
+    assert (package / assets / asset.name).exists(), f"{asset.name} is not installed"
 
 values = np.random.default_rng(0).normal(size=2_000_000).astype(np.float32)
 with tempfile.TemporaryDirectory() as directory:

@@ -17,7 +17,7 @@ echo "== the newest Python"
 echo "== the oldest libraries"
 [ -d "$root/oldest" ] || "$uv" venv --quiet --python .venv "$root/oldest"
 # Each lower bound becomes a pin.
-grep -oE '"(fsspec|gcsfs|numpy|pillow|s3fs|tensorboard|torch)>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' |
+grep -oE '"(fsspec|gcsfs|numpy|pillow|plotly|s3fs|tensorboard|torch)>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' |
     tee "$root/oldest.txt"
 # That TensorBoard imports pkg_resources, which later versions of setuptools lack.
 "$uv" pip install --quiet --python "$root/oldest" --reinstall-package tallyboard "$wheel" \
@@ -32,4 +32,4 @@ grep -oE '"(fsspec|gcsfs|numpy|pillow|s3fs|tensorboard|torch)>=[0-9.]+"' pyproje
 left_out="histc_corner_cases or (bad_input and (20 or test_device)) or freed or fsdp or test_distributed"
 left_out+=" or test_triton or (test_inside_compiled and not (cannot_tap or (eager_mode and False)))"
 "$root/oldest/bin/pytest" --tb=short -k "not ($left_out)" \
-    tests/{facade,histogram,input,summaries,compat,training,log/spooling} tests/cli/test_commands.py "$@"
+    tests/{facade,histogram,input,summaries,compat,training,report,log/spooling} tests/cli/test_commands.py "$@"

@@ -1,6 +1,7 @@
 """The scoreboard of `tallyboard diff`, on two small models that need no download."""
 
 import pytest
+
 from scoreboard.comparing import cases
 from scoreboard.comparing.scoring import verdict_on
 

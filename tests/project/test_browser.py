@@ -5,7 +5,6 @@ Screenshots go to target/screenshots, to be looked at.
 
 import io
 import runpy
-import shutil
 from pathlib import Path
 
 import matplotlib.figure
@@ -16,6 +15,7 @@ from PIL import Image
 
 from tallyboard import SummaryWriter
 
+from support.browser import chromium
 from support.graphs import transformer
 from support.server import tensorboard, wait_for
 
@@ -79,16 +79,8 @@ def board(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "install your distribution's chromium package"
-    software_gl = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
-    loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=[*software_gl, loopback_only]
-        )
+    with chromium("--use-angle=swiftshader", "--enable-unsafe-swiftshader") as browser:
+        yield browser
 
 
 def is_drawn(element):

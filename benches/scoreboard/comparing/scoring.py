@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from scoreboard.comparing import training
 
 from tallyboard import reader
+
+from scoreboard.comparing import training
 
 ON_TWO_RANKS = {"fsdp2", "ddp"}
 

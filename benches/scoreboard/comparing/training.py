@@ -5,12 +5,13 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from scoreboard.comparing.changes import BUGS, CHANGES
-from scoreboard.comparing.models import SUBJECTS
 from torch.nn import functional
 
 from tallyboard import TallyboardWarning
 from tallyboard.training import Monitor
+
+from scoreboard.comparing.changes import BUGS, CHANGES
+from scoreboard.comparing.models import SUBJECTS
 
 
 class Training:

@@ -7,6 +7,7 @@ from tallyboard._analysis.diff import text
 from tallyboard._analysis.diff.compare import compare
 from tallyboard._analysis.diff.plain import Diff
 from tallyboard._analysis.diff.result import DIFFERENT
+from tallyboard._cli import report
 from tallyboard._cli.console import Console
 from tallyboard._reading.listener import describe
 
@@ -49,11 +50,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="let scalars and histograms differ by the share R, such as 0.01, and by no more",
     )
     add("--json", action="store_true", help="print the result as JSON")
+    add("--html", metavar="OUT.html", help="also draw the errors and both runs in one HTML file")
 
 
 def execute(arguments: argparse.Namespace, console: Console) -> int:
     """Prints the verdict, and returns the exit status."""
     try:
+        if arguments.html is not None:
+            report.require_writable(arguments.html)
         comparison = compare(
             arguments.a,
             arguments.b,
@@ -63,6 +67,8 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
             rtol=arguments.rtol,
             progress=console,
         )
+        if arguments.html is not None:
+            report.write_comparison(arguments, comparison, console)
     except (OSError, ValueError, ImportError, MemoryError) as error:
         # Other commands fail with 1, which here means "different".
         console.tell(describe(error))

@@ -1,15 +1,11 @@
 """`tallyboard export`."""
 
 import argparse
-import io
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import BinaryIO
 
 from tallyboard._cli import export_extras, export_formats, export_shapes
 from tallyboard._cli.console import LOCATION, Console, declare_selection, require_runs
+from tallyboard._cli.output import opened_output
 from tallyboard._log.urls import local_path_of
 from tallyboard._native import EVENT_FILE_MARK
 from tallyboard._reading.files import Run
@@ -52,7 +48,7 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
     if os.path.realpath(arguments.out) == os.path.realpath(arguments.directory):
         raise ValueError(f"{arguments.out} is the log itself")
     replaces = arguments.out != "-" and os.path.isfile(local_path_of(arguments.out) or "")
-    with _output(arguments.out) as out:
+    with opened_output(arguments.out) as out:
         if name == "parquet" and out.isatty():
             raise ValueError("Parquet is binary, so it is not written to a terminal")
         table = _read_points(runs, arguments, console)
@@ -113,32 +109,3 @@ def _format_of(out: str, given: str | None) -> str:
     if name is None:
         raise argparse.ArgumentError(None, "end OUT in .csv, .jsonl or .parquet, or give --format")
     return name
-
-
-@contextmanager
-def _output(name: str) -> Iterator[BinaryIO]:
-    """A regular file gets its name only when it is complete."""
-    if name == "-":
-        # Unbuffered, as under `python -u`, a write may take only a part and raise nothing.
-        is_raw = isinstance(sys.stdout.buffer, io.RawIOBase)
-        with open(1, "wb", closefd=False) if is_raw else nullcontext(sys.stdout.buffer) as stdout:
-            yield stdout
-        return
-    if (path := local_path_of(name)) is None:
-        raise ValueError("OUT must be a local file")
-    if os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as out:
-            yield out
-        return
-    partial = f"{os.path.realpath(path)}.{os.getpid()}.partial"
-    try:
-        with open(partial, "xb") as out:
-            yield out
-        os.replace(partial, os.path.realpath(path))
-    except OSError as error:
-        if error.filename == partial:
-            error.filename = path
-        raise
-    finally:
-        with suppress(OSError):
-            os.remove(partial)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tallyboard import _native
-from tallyboard._cli import check, diagnose, diff, export, info, ls, rewrite, run, watch
+from tallyboard._cli import check, diagnose, diff, export, info, ls, report, rewrite, run, watch
 from tallyboard._cli.console import Console
 from tallyboard._cli.help import Parser
 from tallyboard._reading.listener import describe
@@ -26,6 +26,7 @@ _READING = {
     "rewrite": rewrite,
     "diagnose": diagnose,
     "diff": diff,
+    "report": report,
 }
 # As shells report a process that SIGINT or SIGPIPE has ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

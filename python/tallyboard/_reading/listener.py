@@ -13,8 +13,8 @@ _MOST_NAMES = 3
 class Listener:
     """Hears of progress, and of all that is left out. This one issues warnings."""
 
-    def expect(self, size: int) -> None:
-        """So many bytes are about to be read."""
+    def expect(self, size: int, doing: str = "reading") -> None:
+        """So many bytes are about to be read, or so much other work is about to be done."""
 
     def advance(self, size: int) -> None:
         """So many more have been read."""
