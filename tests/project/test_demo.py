@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.reports import Report
 from support.server import tensorboard, wait_for
 
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
@@ -16,6 +17,7 @@ def directory(tmp_path_factory):
     directory = tmp_path_factory.mktemp("demo")
     printed = subprocess.check_output([sys.executable, DEMO, directory], text=True)
     assert f"tensorboard --logdir {directory}" in printed
+    assert str(directory / "report.html") in printed
     return directory
 
 
@@ -30,3 +32,10 @@ def test_tensorboard_serves_the_demo(directory, load_fast):
     assert losses[-1][1] < losses[0][1] / 2
     assert len(histograms) == 50
     assert all(sum(count for _, _, count in rows) == 256 for _, rows in histograms)
+
+
+def test_the_report_of_the_demo_opens_on_both_losses(directory):
+    report = Report(directory / "report.html")
+    assert report.leading[0] == "loss"
+    assert report.charts["loss"] == ["loss", "val_loss"]
+    assert report.contents["findings"] == []
