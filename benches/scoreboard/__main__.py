@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import traceback
 from collections import Counter
 
 from scoreboard import parts
@@ -21,7 +22,10 @@ def main():
         if options.k not in case.name or (options.small and not case.small):
             continue
         started = time.process_time()
-        wrong = outcome(case)
+        try:
+            wrong = outcome(case)
+        except Exception:
+            wrong = traceback.format_exc()
         total[case.row] += 1
         right[case.row] += wrong is None
         seconds = time.process_time() - started

@@ -154,7 +154,7 @@ def clipping_last(directory, task):
         (loss := task.loss()).backward()
         task.optimizer.step()
         clip_grad_norm_(task.model.parameters(), 0.25)
-        task.optimizer.zero_grad()
+        task.optimizer.zero_grad(set_to_none=isinstance(task, Images))
         return loss
 
     train(directory, task, step, steps=20)

@@ -6,9 +6,13 @@ import importlib
 PLAIN = [
     "mistakes",
     "look_alikes",
+    "ranks",
+    "examples",
 ]
 # These need the group `frameworks`. Their small cases download nothing.
-WITH_FRAMEWORKS = []
+WITH_FRAMEWORKS = [
+    "trainers",
+]
 
 
 def cases(parts):

@@ -1,12 +1,14 @@
 """An optimizer whose rate, precision or state keeps it from its work."""
 
+import math
+
 from tallyboard.training._checks.mistakes.check import Check, Verdict
 from tallyboard.training._checks.mistakes.facts import Inspection, Step
 from tallyboard.training._checks.mistakes.history import History
 
 _STEPS_AT_ZERO, _STEPS_AT_ZERO_FROM_START_TO_END = 50, 16
 # Healthy training in bfloat16 at a high rate leaves about half of the weights as they are.
-_MOST_LOST, _FEW_LOST = 0.8, 0.5
+_FEW_LOST, _MOST_LOST, _NEARLY_ALL_LOST = 0.5, 0.8, 0.9
 # A warm-up by hand may hold a low rate for a while.
 _STEPS_BEFORE_FULL_RATE = 50
 # Half of the least float16 above zero. All below it rounds to zero.
@@ -64,24 +66,29 @@ class UpdatesLost(Check):
         super().__init__(history)
         # For each optimizer: its last rate, and its highest.
         self._rates: dict[int, tuple[float, float]] = {}
-        self._healthy: set[int] = set()
+        # For each optimizer, the share that is too much. It rises once a step has lost less.
+        self._limits: dict[int, float] = {}
         self._lossy: dict[int, Verdict] = {}
 
     def see_values(self, seen: Inspection) -> Verdict | None:
         for step in seen.steps:
-            if step.rounding is None or step.optimizer in self._healthy:
+            limit = self._limits.get(step.optimizer, _MOST_LOST)
+            if step.rounding is None:
                 continue
             share, rate = step.rounding.unchanged_share(), max(filter(None, [-1, *step.rates]))
-            self.wants_more = share >= _MOST_LOST and not seen.follows
+            self.wants_more = share >= limit and not seen.follows
             if not self._is_at_full_rate(step, rate, seen.follows):
                 continue
-            if share >= _MOST_LOST:
+            if share >= limit:
                 dtype = step.rounding.dtype
                 self._lossy[step.optimizer] = _of_lost_updates(step.name, share, dtype, rate)
-            elif share < _MOST_LOST:  # Neither holds if no value had a gradient.
+            elif share < limit:  # Neither holds if no value had a gradient.
                 self._lossy.pop(step.optimizer, None)
-                if share < _FEW_LOST:  # Later its updates may shrink, because it has converged.
-                    self._healthy.add(step.optimizer)
+                # The updates of a healthy run may shrink later, because it has converged.
+                is_healthy = share < _FEW_LOST or seen.age > _STEPS_BEFORE_FULL_RATE
+                self._limits[step.optimizer] = (
+                    math.inf if is_healthy else max(limit, _NEARLY_ALL_LOST)
+                )
         if not self.wants_more and (self.history.is_over or seen.age > _STEPS_BEFORE_FULL_RATE):
             return next(iter(self._lossy.values()), None)
         return None

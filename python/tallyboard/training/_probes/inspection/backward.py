@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tallyboard._input.dynamo import untraced
@@ -28,6 +29,7 @@ from tallyboard.training._probes.inspection.steps import StepFollower, witnesses
 _MOST_GRAPHS, _MOST_BACKWARDS = 4, 4096
 # A program may have an optimizer for each parameter.
 _MOST_FOLLOWED = 8
+_CLIPPING = "_clip_grads_with_norm_"
 
 
 class BackwardProbe(Probe):
@@ -57,6 +59,8 @@ class BackwardProbe(Probe):
             Interception(torch.autograd, "_engine_run_backward", self._begin, self._end),
             Interception(torch.amp.GradScaler, "unscale_", self._unscale),
         ]
+        if hasattr(clip_grad, _CLIPPING):  # A loop may zero the gradients right after it.
+            self.interceptions.append(Interception(clip_grad, _CLIPPING, None, self.look_back))
 
     def arm(self, request: Request) -> None:
         """Prepares for a batch."""
@@ -67,9 +71,10 @@ class BackwardProbe(Probe):
         elif not self._search:
             self._search.append(register_optimizer_step_pre_hook(self._find_optimizer))
 
-    def end_batch(self) -> None:
-        """Looks at the last step's gradients, if something has been done to them already."""
-        for follower in self._followers.values():
+    @guarded
+    def look_back(self) -> None:
+        """Looks at the last step's gradients, if something has been done to them since."""
+        for follower in () if hooks.is_recording() else self._followers.values():
             follower.look_at_leftover(only_if_changed=True)
 
     def describe_optimizers(self, parameters: dict[str, Tensor]) -> list[Optimizer]:

@@ -49,6 +49,7 @@ class Inspector:
         self._hidden: dict[str, tuple[Tensor, Parameter]] = {}
         self._batch_counts: dict[str, int] = {}
         self._peers: Peers | None = None
+        self._thorough_batches, self._has_hooked_in_vain = 0, False
         self.was_in_training_mode = root.training
 
     def __del__(self) -> None:
@@ -72,8 +73,7 @@ class Inspector:
         contents = self._current_contents(may_be_stale=not is_thorough)
         if is_thorough and request is not None:
             self._seen.inspection.is_thorough = True
-            may_hook = self._entries.are_visible and not self._has_taps
-            if self._calls is None and request.wants_layers and may_hook:
+            if self._calls is None and request.wants_layers and self._may_hook_layers():
                 self._calls = Calls(self._root, contents, request.trace, self._seen)
         self._entries.arm(
             contents if is_thorough or for_validation else None, is_thorough, is_validating
@@ -108,15 +108,18 @@ class Inspector:
 
     def take_training(self) -> Inspection:
         """What has been seen since the last training report."""
+        has_hooked_layers = self._calls is not None
         self._remove_calls()
         self._entries.take_validation()
         if self._backward is not None:
-            self._backward.end_batch()
+            self._backward.look_back()
         self._raise_failure()
         inspection, self._seen.inspection = self._seen.inspection, Inspection()
         has_trained = inspection.backwards or inspection.steps or inspection.input_checksums
         inspection.is_thorough = inspection.is_thorough and bool(has_trained)
         if inspection.is_thorough:
+            self._thorough_batches += 1
+            self._has_hooked_in_vain |= has_hooked_layers and not inspection.calls
             self._entries.settle()
             self._describe(inspection)
         return inspection
@@ -156,6 +159,14 @@ class Inspector:
                 peers.publish(moment, inspection.input_checksums, checksums)
             inspection.comparisons = peers.compare()
         return inspection
+
+    def _may_hook_layers(self) -> bool:
+        """A model whose calls were not seen may be inside compiled code, which heeds no new hook.
+
+        So it gets one try, and only after its graph has been made.
+        """
+        may_try = self._thorough_batches > 1 and not self._has_hooked_in_vain
+        return not self._has_taps and (self._entries.are_visible or may_try)
 
     def _describe(self, inspection: Inspection) -> None:
         contents = self._current_contents(may_be_stale=False)

@@ -1,6 +1,6 @@
 """Wraps one of torch's functions for the length of an inspection.
 
-torch has no hook for the start of a backward pass, nor for a GradScaler's unscaling.
+torch has no hook for the start of a backward pass, for clipping, or for a GradScaler's unscaling.
 """
 
 import sys
@@ -22,12 +22,11 @@ class Interception:
         self,
         owner: Any,
         name: str,
-        before: Callable[[tuple[Any, ...], dict[str, Any]], None],
+        before: Callable[[tuple[Any, ...], dict[str, Any]], None] | None,
         after: Callable[[], None] | None = None,
     ) -> None:
         self._owner, self._name = owner, name
-        self._before: Callable[..., None] | None = before
-        self._after = after
+        self._before, self._after, self._is_removed = before, after, False
         original = self._original = getattr(owner, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -45,10 +44,10 @@ class Interception:
 
     def remove(self) -> None:
         """Restores the function. If another wrapper lies on top, this one only stops acting."""
-        self._before = self._after = None
+        self._before, self._after, self._is_removed = None, None, True
         while top := getattr(function := getattr(self._owner, self._name), _MARK, None):
             # `functools.wraps` copies the mark to someone else's wrapper.
-            if top._before is not None or id(function) != top._wrapper:
+            if not top._is_removed or id(function) != top._wrapper:
                 return
             setattr(self._owner, self._name, top._original)
 
