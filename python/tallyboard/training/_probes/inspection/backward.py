@@ -1,5 +1,6 @@
 """Follows backward passes and optimizers' steps, while batches are inspected."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,7 +22,7 @@ from tallyboard.training._checks.mistakes.facts import (
 from tallyboard.training._probes import hooks
 from tallyboard.training._probes.inspection import graph, values
 from tallyboard.training._probes.inspection.contents import Contents
-from tallyboard.training._probes.inspection.interception import Interception
+from tallyboard.training._probes.inspection.interception import EVAL_FRAME, Interception
 from tallyboard.training._probes.inspection.observations import Observations, Probe, guarded
 from tallyboard.training._probes.inspection.steps import StepFollower, witnesses
 
@@ -30,6 +31,8 @@ _MOST_GRAPHS, _MOST_BACKWARDS = 4, 4096
 # A program may have an optimizer for each parameter.
 _MOST_FOLLOWED = 8
 _CLIPPING = "_clip_grads_with_norm_"
+# Each call of a compiled function passes its compiler through this, before any guard is checked.
+_ENTERING_COMPILED = "_callback_from_stance"
 
 
 class BackwardProbe(Probe):
@@ -47,7 +50,7 @@ class BackwardProbe(Probe):
         self._seen, self.contents, self._given = seen, contents, given
         self._found, self._hidden = found, hidden
         self._request: Request | None = None
-        self.before_each: Callable[[], None] = lambda: None
+        self.stop_tracing: Callable[[], None] = lambda: None
         self._followers: dict[int, StepFollower] = {}
         self._witnesses: list[Tensor] = []
         self._searched: set[int] = set()
@@ -59,8 +62,12 @@ class BackwardProbe(Probe):
             Interception(torch.autograd, "_engine_run_backward", self._begin, self._end),
             Interception(torch.amp.GradScaler, "unscale_", self._unscale),
         ]
+        self._clipping: list[hooks.Handle] = []
         if hasattr(clip_grad, _CLIPPING):  # A loop may zero the gradients right after it.
-            self.interceptions.append(Interception(clip_grad, _CLIPPING, None, self.look_back))
+            self._clipping.append(Interception(clip_grad, _CLIPPING, None, self.look_back))
+        self.interceptions += self._clipping
+        if hasattr(frames := sys.modules.get(EVAL_FRAME), _ENTERING_COMPILED):
+            self.interceptions.append(Interception(frames, _ENTERING_COMPILED, self._make_way))
 
     def arm(self, request: Request) -> None:
         """Prepares for a batch."""
@@ -120,6 +127,12 @@ class BackwardProbe(Probe):
             if not own.isdisjoint(map(id, _held_by(optimizer))):
                 self._found.add(optimizer)
 
+    def _make_way(self, args: tuple[Any, ...], _kwargs: object) -> None:
+        """A trace would make Dynamo compile again, and it would not compile wrapped clipping."""
+        if args and args[0] is not None:  # `torch.compiler.disable` passes None.
+            self.stop_tracing()
+            hooks.remove_all(self._clipping)
+
     @guarded
     def _unscale(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = kwargs.get("optimizer", args[-1])
@@ -138,7 +151,7 @@ class BackwardProbe(Probe):
         self._before, self._graphs = None, []
         if request is None or not kwargs.get("accumulate_grad") or hooks.is_recording():
             return
-        self.before_each()
+        self.stop_tracing()
         self._follow_optimizers()
         for follower in self._followers.values():
             follower.before_backward()

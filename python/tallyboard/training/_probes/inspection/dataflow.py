@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tallyboard.training._probes import nested
@@ -38,9 +43,13 @@ class Dataflow(TorchFunctionMode):
         return _NO_SOURCES.union(*(self._sources.get(t, ()) for t in nested.tensors_in(value)))
 
     def stop(self) -> None:
-        """Takes this mode off torch's stack, wherever it is by now."""
-        if self.is_on:
-            self.is_on = False
+        """Takes this mode off torch's stack, wherever it is by now.
+
+        Within a function that the mode has called, torch has set it aside, and will put it back.
+        It is then idle until the next `stop`.
+        """
+        self.is_on = False
+        if self in _get_current_function_mode_stack():
             modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
             for mode in reversed(modes):
                 if mode is not self:
@@ -50,7 +59,7 @@ class Dataflow(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
+        if self.is_on and not torch.compiler.is_compiling():
             with suppress(Exception):  # An odd argument must not stop the model.
                 self._pass_on(getattr(function, "__name__", ""), args, kwargs, result)
         return result

@@ -1,6 +1,7 @@
 """Wraps one of torch's functions for the length of an inspection.
 
-torch has no hook for the start of a backward pass, for clipping, or for a GradScaler's unscaling.
+torch has no hook for the start of a backward pass, for clipping, for a GradScaler's unscaling, or
+for the entry into compiled code.
 """
 
 import sys
@@ -11,6 +12,7 @@ import torch
 
 from tallyboard._input.dynamo import untraced
 
+EVAL_FRAME = "torch._dynamo.eval_frame"
 _MARK = "tallyboard_interception"
 
 
@@ -37,7 +39,8 @@ class Interception:
                 self._leave()
 
         # In a compiled training step, what `original` calls is to be compiled as it would be.
-        if "torch._dynamo" in sys.modules:
+        # Dynamo never compiles its own functions, and calls them also where `disable` would raise.
+        if "torch._dynamo" in sys.modules and owner is not sys.modules.get(EVAL_FRAME):
             call = torch.compiler.disable(call, recursive=False)
         vars(call)[_MARK], self._wrapper = self, id(call)
         setattr(owner, name, call)
