@@ -73,6 +73,14 @@ def another_optimizer_that_steps_rarely_and_is_not_given(directory):
 
 
 @program()
+def another_optimizer_that_is_not_given_and_has_yet_to_step(directory):
+    task = Images()
+    task.optimizer = task.optimize(task.model[1:].parameters())
+    task.optimizer_for_later = task.optimize(task.model.body.parameters())
+    train(directory, task)
+
+
+@program()
 def updates_by_hand_beside_an_optimizer(directory):
     task = Images()
     task.optimizer = task.optimize(task.model[:-1].parameters())
@@ -140,6 +148,13 @@ for _watched in ("generator", "critic", "both"):
 def backbone_under_no_grad(directory):
     task = Images()
     task.model.body = Around(task.model.body, torch.no_grad()(lambda body, inputs: body(inputs)))
+    train(directory, task)
+
+
+@program()
+def linear_probe_on_a_detached_backbone_in_eval_mode(directory):
+    task = Images()
+    task.model.body = Around(task.model.body.eval(), lambda body, inputs: body(inputs).detach())
     train(directory, task)
 
 
@@ -381,6 +396,21 @@ def batch_norm_frozen_by_requires_grad_alone(directory):
     train(directory, task, steps=10)
 
 
+@program("frozen-norm-drifts")
+def batch_norm_in_a_frozen_transformer(directory):
+    task = Text()
+    task.model.norm = nn.BatchNorm1d(8)
+    task.model[:-1].requires_grad_(False)
+    train(directory, task, steps=10)
+
+
+@program("batch-repeats")
+def one_batch_learnt_by_heart(directory):
+    task = Text()
+    task.batch = partial(tuple, task.batch())
+    train(directory, task, steps=110)
+
+
 @program("trained-in-eval-mode")
 def eval_mode_from_the_start(directory):
     task = Text()
@@ -492,6 +522,11 @@ def float16_with_a_large_epsilon(directory):
 @program("optimizer-state-lost")
 def resumed_without_the_optimizers_state(directory):
     train(directory, Text(), start=5000, steps=10)
+
+
+@program("optimizer-state-lost")
+def resumed_without_the_momentum(directory):
+    train(directory, Images(), start=300, steps=10)
 
 
 @program("input-scale")

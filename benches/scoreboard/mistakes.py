@@ -60,6 +60,13 @@ def unfrozen_later(directory, task):
     train(directory, task, after=lambda _, step: task.model.body.requires_grad_(step >= 50))
 
 
+@named("not-optimized", "head", [Images])
+def optimizer_replaced_by_one_without_the_head(directory, task):
+    task.optimizer.cycle = task.optimizer  # So that the old one outlives its last use.
+    task.optimizer = task.optimize(task.model[:-1].parameters())
+    train(directory, task)
+
+
 @named("hidden-parameter", "neck.layer[0]")
 def layers_in_a_plain_list(directory, task):
     task.model.neck = Around([task.model.neck], lambda layers, inputs: layers[0](inputs))

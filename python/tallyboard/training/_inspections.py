@@ -148,6 +148,8 @@ class Inspections:
         self._findings += self._mistakes.see(seen)
         if seen.is_thorough:
             inspector.add_checksums(seen, history.in_doubt())
+            if history.is_training:
+                history.optimized |= inspector.held_by_any_optimizer(history.strays(seen.age))
         self._arrivals.append(inspector.send_off(seen))
         self._receive(inspector, may_wait=False)
         if history.has_backward:

@@ -133,12 +133,14 @@ class NoGradient(_OfFlow):
         history, flow = self.history, self._flow
         if not (seen.is_thorough and flow.feeding and history.is_training):
             return None
+        set_aside = history.set_aside()
         layers = {
             layer: names
             for layer, names in flow.dead_layers().items()
             # A layer that was kept from the optimizer is not meant to train.
             if layer in flow.feeding
             and (history.optimized.issuperset(names) or not history.optimized)
+            and set_aside.isdisjoint(names)
             and min(map(self._dead_for, names)) >= history.patience
         }
         if not layers:
@@ -210,8 +212,7 @@ class Unused(_OfFlow):
         layers, starved = history.by_layer(names), dict(self._starved())
         sentences = []
         if names:
-            cause = "they never ran, or nothing used their output"
-            cause += "" if flow.ran else ", or it was detached"
+            cause = "they never ran, or nothing was seen to use their output"
             sentences.append(
                 f"{quoted(names)} ({history.share_of(names)}) had no gradient in the "
                 f"{history.still_for(names)} steps so far: {cause}. Unless that is meant, use them "

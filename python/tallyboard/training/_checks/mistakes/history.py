@@ -61,12 +61,28 @@ class History:
         """The parameters that require a gradient now."""
         return [name for name, parameter in self.parameters.items() if parameter.is_trainable]
 
+    def set_aside(self) -> set[str]:
+        """The parameters in eval mode beside parts that train: a teacher, or a fixed backbone."""
+        evaluating = {name for name, each in self.parameters.items() if each.is_evaluating}
+        # What trains may be outside the model, such as its input.
+        trains_outside = self.has_step_with_gradients and not self.optimized
+        return evaluating if trains_outside or len(evaluating) < len(self.parameters) else set()
+
     def in_doubt(self) -> list[str]:
         """The parameters for which only a checksum can tell whether they train."""
         if not self.with_gradient:
             return []
         trained = self.optimized & self.with_gradient if self.has_step_with_gradients else set()
         return [name for name in self.trainable() if name not in trained and name not in self.moved]
+
+    def strays(self, age: int) -> list[str]:
+        """The parameters with gradients that may by now have gone too long without an optimizer."""
+        outside = self.with_gradient - self.optimized - self.moved
+        return [
+            name
+            for name, (_, since, _) in self._checksums.items()
+            if name in outside and age - since >= self.patience
+        ]
 
     def still_for(self, names: Iterable[str]) -> int:
         """For how many steps all of these parameters are known to have stayed as they were."""

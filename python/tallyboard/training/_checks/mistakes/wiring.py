@@ -131,9 +131,7 @@ def _neglected(history: History, steps: int, hidden: bool) -> dict[str, list[str
     ]
     if not outside:
         return {}
-    # A part in eval mode beside parts that train is a teacher, or a network that gives a loss.
-    some_train = not all(each.is_evaluating for each in parameters.values())
-    some_train |= history.has_step_with_gradients and not history.optimized  # Such as its input.
+    set_aside = history.set_aside()
     # A 16-bit weight may stay as it is for long, while its float32 master copy moves.
     may_have_masters = history.has_step_with_gradients and any(
         optimizer.foreign > len(optimizer.parameters) for optimizer in history.optimizers
@@ -142,7 +140,7 @@ def _neglected(history: History, steps: int, hidden: bool) -> dict[str, list[str
         name
         for name in outside
         if parameters[name].is_hidden == hidden
-        and not (some_train and parameters[name].is_evaluating)
+        and name not in set_aside
         and not (may_have_masters and parameters[name].has_16_bits)
     )
     layers = history.by_layer(suspects)

@@ -11,7 +11,7 @@ from tallyboard._histogram.readings import Reading
 from tallyboard._input import ranks
 from tallyboard.training._checks.mistakes.facts import Inspection, Later, Parameter, Request
 from tallyboard.training._probes import deepspeed_tensors, hooks
-from tallyboard.training._probes.inspection import values
+from tallyboard.training._probes.inspection import instances, values
 from tallyboard.training._probes.inspection.backward import BackwardProbe
 from tallyboard.training._probes.inspection.calls import Calls
 from tallyboard.training._probes.inspection.contents import Contents
@@ -47,6 +47,7 @@ class Inspector:
         self._calls: Calls | None = None
         self._found = weakref.WeakSet[Any]()
         self._hidden: dict[str, tuple[Tensor, Parameter]] = {}
+        self._searched: set[str] = set()
         self._batch_counts: dict[str, int] = {}
         self._peers: Peers | None = None
         self._thorough_batches, self._has_hooked_in_vain = 0, False
@@ -86,7 +87,7 @@ class Inspector:
                 self._seen, contents, self._optimizers, self._found, self._hidden
             )
         self._backward.contents = contents
-        self._backward.before_each = self._calls.stop_tracing if self._calls else _do_nothing
+        self._backward.stop_tracing = self._calls.stop_tracing if self._calls else _do_nothing
         self._backward.arm(request)
 
     def close(self) -> None:
@@ -137,6 +138,18 @@ class Inspector:
                 checksum := values.weight_checksum(self._seen, parameters[name])
             ):
                 inspection.checksums[name] = checksum
+
+    def held_by_any_optimizer(self, names: Iterable[str]) -> set[str]:
+        """Those of the parameters that an optimizer holds, even one that has never been seen.
+
+        The search takes long, so it is made once for each name.
+        """
+        if not (new := set(names) - self._searched):
+            return set()
+        self._searched |= new
+        return instances.held_by_optimizers(
+            {name: parameter for name, parameter in self._parameters().items() if name in new}
+        )
 
     def send_off(self, inspection: Inspection) -> Arrival:
         """Ends the work on an inspection."""

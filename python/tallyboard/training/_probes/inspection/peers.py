@@ -4,7 +4,6 @@ Each rank leaves its checksums there and reads those that are there already. No 
 another, and no collective is started, so a rank without a Monitor is simply never compared.
 """
 
-import gc
 import json
 import os
 import sys
@@ -19,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tallyboard._input import tensors
 from tallyboard.training._checks.mistakes.facts import Comparison, Later
-from tallyboard.training._probes.inspection import values
+from tallyboard.training._probes.inspection import instances, values
 from tallyboard.training._probes.inspection.contents import Contents
 from tallyboard.training._probes.inspection.observations import Observations
 
@@ -151,11 +150,9 @@ def _wrappers(root: nn.Module, contents: Contents) -> list[Any]:
     """The DDP wrappers in the model or around it. A model does not know of one around it."""
     if inside := [m for _, m in contents.modules if isinstance(m, DistributedDataParallel)]:
         return inside
-    kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
-    alive = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
     own = {id(parameter) for parameter in root.parameters()}
     return [
         each
-        for each in alive
+        for each in instances.of(DistributedDataParallel)
         if hasattr(each, "_comm_hooks") and not own.isdisjoint(map(id, each.parameters()))
     ]
