@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tallyboard.training._checks import names
+
 from support.processes import run
 
 ROOT = Path(__file__).parents[2]
@@ -65,3 +67,14 @@ def test_the_pages_that_the_code_names_exist():
     named = {name for text in texts for name in re.findall(r"\bdocs/[\w/-]+\.(?:md|svg|png)", text)}
     assert named
     assert {name for name in named if not (ROOT / name).exists()} == set()
+
+
+def test_each_check_for_a_mistake_has_an_entry():
+    page = (ROOT / "docs" / "reference" / "checks.md").read_text()
+    sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", page, re.M))
+    warnings, notes = (
+        sorted(re.findall(r"^\| `([\w-]+)` \|", sections[title], re.M))
+        for title in ("Warnings", "Notes")
+    )
+    assert warnings == sorted(names.MISTAKES - names.MISTAKE_NOTES)
+    assert notes == sorted(names.MISTAKE_NOTES | {names.INHERITED})
