@@ -36,6 +36,11 @@ def diagnosed(directory, **curves):
     return found
 
 
+def confident(at, value):
+    """A classifier that has become sure of itself."""
+    return np.where(np.isin(STEPS, at), value, falling() / 1000 + 0.7 * np.exp(-STEPS / 10))
+
+
 LATE = slice(200, None)
 
 
@@ -45,6 +50,9 @@ LATE = slice(200, None)
         ({"loss": falling(), "accuracy": falling(200, 50)}, []),
         ({"loss": falling(200, 0.01)}, []),
         ({"loss": falling(200, 5)}, [("spikes", "warning", "loss", 200)]),
+        ({"loss": confident(200, 0.9)}, [("spikes", "note", "loss", 200)]),
+        ({"loss": confident(200, 9)}, [("spikes", "warning", "loss", 200)]),
+        ({"loss": confident(STEPS[LATE], 0.7)}, [("spikes", "warning", "loss", 200)]),
         ({"loss": falling(8, 300)}, [("spikes", "warning", "loss", 8)]),
         ({"loss": falling([150, 300], 20)}, [("spikes", "warning", "loss", s) for s in (150, 300)]),
         (

@@ -62,6 +62,17 @@ def test_blame(last_steps, expected):
     assert blamed(*last_steps) == expected
 
 
+def test_a_layer_that_often_has_huge_values_is_not_blamed_for_them():
+    def culprit(a, b):
+        steps = [[("a", 20 if n % 3 == 0 else 1), ("b", 1)] for n in range(20)] + [
+            [("a", a), ("b", b)]
+        ]
+        found = Recording([recorded(n, each) for n, each in enumerate(steps)], 20).culprit
+        return found and found.series.name
+
+    assert [culprit(20, 1), culprit(20, 9), culprit(50, 9)] == [None, "b", "a"]
+
+
 def test_the_explanation_has_the_values_and_the_learning_rate():
     steps = [recorded(n, [("a", 9 if n > 5 else 1)], rate=1 if n > 4 else 0.1) for n in range(8)]
     assert Recording(steps, 7).explanation() == (

@@ -1,5 +1,6 @@
 """A layer is held against its own history: a change is an alarm, and an inheritance is a note."""
 
+import itertools
 import warnings
 from collections import OrderedDict
 
@@ -137,3 +138,26 @@ def test_weights_alone_name_the_layer_and_skip_silences_it(tmp_path):
     changes = {5: scaled("up.weight", 20)}
     assert fine_tune(tmp_path / "a", changes, skip=["activations"])[0] == [("growth", "up", 5)]
     assert fine_tune(tmp_path / "b", changes, skip=["growth"])[:2] == ([], {})
+
+
+@pytest.mark.parametrize(("steps_with_it", "steps_of_alarms"), [(6, []), (16, [18])])
+def test_huge_values_for_one_token_must_last_longer(tmp_path, steps_with_it, steps_of_alarms):
+    """T5 has such tokens, and a run may begin with batches that lack them."""
+    place, steps = torch.zeros(32, WIDTH, dtype=torch.bool), itertools.count(-3)
+    place[0, 7] = True
+
+    def with_token(_layer, _inputs, output):
+        is_there = 0 <= next(steps) < steps_with_it
+        return torch.where(place, 200 * output.abs().max(), output) if is_there else output
+
+    model = checkpoint()
+    model.down.register_forward_hook(with_token)
+    alarms, _, _ = fine_tune(tmp_path, {}, 20, model)
+    assert [step for *_, step in alarms] == steps_of_alarms
+
+
+def test_a_fault_just_after_an_odd_batch(tmp_path):
+    factors = iter([1, 1, 1, 3, *[300] * 6])
+    model = checkpoint()
+    model.up.register_forward_hook(lambda _layer, _inputs, output: output * next(factors))
+    assert fine_tune(tmp_path, {}, model=model)[0] == [("growth", "up", 5)]

@@ -11,6 +11,8 @@ from tallyboard._snapshot.snapshot import Snapshot
 
 # How many times its usual value a number must be to count as wrong.
 _FACTORS = {"largest": 5, "rms": 3, "gradient_norm": 10, "local_gradient_norm": 10}
+# An output must also be this many times as high as it often gets. Some tokens give huge values.
+_ABOVE_FREQUENT = 2
 _OF_OUTPUTS = {"largest": "largest output magnitude", "rms": "output RMS"}
 # A gradient below this share of the largest is taken for rounding noise, as a key's bias has.
 _NOISE = 1e-4
@@ -48,7 +50,8 @@ class Recording:
     def __init__(self, snapshots: Sequence[Snapshot], step: int) -> None:
         self._step = step
         first_calls = [dict(_largest_of_first_calls(each)) for each in snapshots]
-        usual = _medians(first_calls, math.isfinite)
+        older = _older_values(first_calls, math.isfinite)
+        usual = {series: statistics.median_low(values) for series, values in older.items()}
         # Both are by step. Outputs come in the order of computation, and gradients in the model's.
         self.numbers = {each.step: dict(_numbers(each, usual)) for each in snapshots}
         self.learning_rates = {each.step: each.learning_rates for each in snapshots}
@@ -153,19 +156,30 @@ def _over_all_calls(sizes: list[tuple[Key, Size]], usual: Numbers) -> dict[str, 
     return joined
 
 
-def _medians(steps: Sequence[Numbers], keep: Callable[[float], bool]) -> dict[Series, float]:
-    """The median of each series in the older half of the steps, of the values that are kept."""
+def _older_values(
+    steps: Sequence[Numbers], keep: Callable[[float], bool]
+) -> dict[Series, list[float]]:
+    """The values of each series that are kept, in the older half of the steps."""
     values: dict[Series, list[float]] = {}
     for numbers in steps[: len(steps) // 2]:
         for series, value in numbers.items():
             if keep(value):
                 values.setdefault(series, []).append(value)
-    return {series: statistics.median_low(each) for series, each in values.items()}
+    return values
+
+
+def _usual_value(series: Series, values: list[float]) -> float:
+    median = statistics.median_low(values)
+    if series.measure not in _OF_OUTPUTS or len(values) < 2:
+        return median
+    frequent = sorted(values)[-1 - max(len(values) // 10, 1)]
+    return max(median, _ABOVE_FREQUENT * frequent / _FACTORS[series.measure])
 
 
 def _usual(steps: Sequence[Numbers]) -> Numbers:
-    """The median of each series. It is infinite for an output that is infinite on purpose."""
-    usual = _medians(steps, lambda value: not math.isnan(value))
+    """Each series' usual value. It is infinite for an output that is infinite on purpose."""
+    older = _older_values(steps, lambda value: not math.isnan(value))
+    usual = {series: _usual_value(series, values) for series, values in older.items()}
     gradients = {series: usual[series] for series in usual if series.measure not in _OF_OUTPUTS}
     noise = _NOISE * max(filter(math.isfinite, gradients.values()), default=0)
     return usual | {series: max(norm, noise) for series, norm in gradients.items() if norm}

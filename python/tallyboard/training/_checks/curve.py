@@ -19,6 +19,9 @@ _GRAVE_POWER = 3
 _GRAVE_FACTOR = 10
 # A loss that has all but vanished may rise many times over, and still be small beside its start.
 _SHARE_OF_START = 0.05
+# Below this share of its start, a classifier is so sure of itself that one wrong example can lift
+# a small batch's loss to a few times the start.
+_CONFIDENT, _WRONG_EXAMPLE = 0.02, 3
 
 
 class Curve:
@@ -31,6 +34,7 @@ class Curve:
     __slots__ = (
         "_calm_spread",
         "_count",
+        "_grave_above",
         "_healed_at",
         "_high",
         "_low",
@@ -41,7 +45,6 @@ class Curve:
         "_start",
         "_widest",
         "_window",
-        "grave_above",
         "typical",
     )
 
@@ -56,7 +59,7 @@ class Curve:
         self.typical: float | None = None
         self._start: float | None = None
         # The level above which the current spike is grave.
-        self.grave_above = math.inf
+        self._grave_above = math.inf
         # Outside spikes: all ranges so far together, and the last spread.
         self._widest: tuple[float, float] | None = None
         self._calm_spread = 0.0
@@ -87,14 +90,20 @@ class Curve:
         count, (lowest, highest) = self._count + len(self._new), self._peaks
         if count >= self._quiet_until:
             self._quiet_until, lowest, highest = count + COOL_DOWN, self._low, self._high
-            self.grave_above = self._grave_level()
+            self._grave_above = self._grave_level()
         elif self._quiet_until < COOL_DOWN + _FEW:  # That level came from too few values.
-            self.grave_above = self._grave_level()
+            self._grave_above = self._grave_level()
         self._peaks = min(lowest, value), max(highest, value)
         self._new.append(value)  # If the curve stays here, the range follows it.
         if len(self._new) == self._room:
             self._renew()
         return not lowest <= value <= highest
+
+    def is_grave(self, value: float, lasts: bool = False) -> bool:
+        """Whether a value of the current spike is too high for a hard batch."""
+        start, typical = self._start or 0, self.typical or 0
+        may_be_one_example = 0 < typical < _CONFIDENT * start and value < _WRONG_EXAMPLE * start
+        return value > self._grave_above and (lasts or not may_be_one_example)
 
     def is_new_fault(self) -> bool:
         """Takes a NaN or an infinity. It is new if `COOL_DOWN` finite values came before it."""

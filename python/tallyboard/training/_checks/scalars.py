@@ -14,7 +14,7 @@ from tallyboard.training._checks.names import DIVERGENCE, SPIKES
 from tallyboard.training._loop.metrics import is_loss
 
 # A metric that ends with this many NaN has stopped working. Fewer are routine, as in the gradient
-# norm of a step that a GradScaler skips.
+# norm of a step that a GradScaler skips. A spike of this many points is more than a hard batch.
 _LASTING = 3
 
 
@@ -108,7 +108,7 @@ def _spikes(tag: str, points: Points) -> Iterator[_Spike]:
         top = start + int(values[start:last_end].argmax())
         if (peak := float(values[top])) - typical > WORRYING_RISE * abs(typical):
             end = int(steps[last_end]) if is_down.any() else None
-            is_grave = peak > curve.grave_above
+            is_grave = curve.is_grave(peak, lasts=min(last_end, len(values)) - start >= _LASTING)
             yield _Spike(int(steps[start]), end, tag, int(steps[top]), peak, typical, is_grave)
 
 

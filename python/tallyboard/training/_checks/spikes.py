@@ -76,5 +76,5 @@ class Spikes:
                 self._divergence.reported.discard(name)
             is_new = name not in self._divergence.reported
         if is_new:
-            is_grave = curve is not None and value > curve.grave_above
+            is_grave = curve is not None and curve.is_grave(value)
             self.outliers.append(Outlier(name, value, typical, origin, is_grave))

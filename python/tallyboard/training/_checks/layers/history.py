@@ -17,12 +17,16 @@ _FACTOR, _FACTOR_ALONE, _LASTING, _LIMIT = np.array(
 ).T[..., None]
 _OUTLIER, _GROWTH, _SHRINKAGE = ROW[rules.OUTLIER], ROW[rules.GROWTH], ROW[rules.SHRINKAGE]
 _OF_ZEROS = [ROW[rules.DEAD], ROW[rules.ZEROS]]
+_OF_SIZE = [_OUTLIER, _GROWTH, ROW[rules.MAGNITUDE]]
 _OF_FADING = [*_OF_ZEROS, _SHRINKAGE, ROW[rules.VANISHING]]
 # A level that has just risen by this factor is still on its way, as early in training.
 _UNSTEADY = 2
 # Healthy outputs grow no faster than this power of the steps. An output that has outgrown that by
 # `_SLOW_FACTOR` is alarming, although no one measurement was far above the last.
 _POWER, _SLOW_FACTOR = 3, 100
+# Huge values for rare tokens come and go with the batch. So a rise at only a few positions must
+# last eight times as long, unless it is ten times as high.
+_WEIGHT_IF_SPARSE, _FACTOR_IF_SPARSE = 1 / 8, 10 * _FACTOR_ALONE
 # The highest severity of what is not an alarm.
 _NEARLY = 0.95
 
@@ -77,13 +81,15 @@ class History:
         rises, was_high = levels / usual, state[_STREAK] > 0
         is_steady = (state[_LAST_RISE] < _UNSTEADY) | (is_calm & np.isnan(state[_LAST_RISE]))
         is_steady[_GROWTH] |= has_outgrown
+        # Healthy growth slows down, so it explains no rise that is far steeper than the last.
+        is_steady[_OF_SIZE] |= (rises >= _FACTOR_ALONE * state[_LAST_RISE])[_OF_SIZE]
         # Units may die soon after the start, and healthy training never leaves so few.
         is_steady[_OF_ZEROS] |= rises[_OF_ZEROS] > _FACTOR_ALONE[_OF_ZEROS] ** 2
         is_high = np.where(
             follows_jump | was_high, rises >= _FACTOR, is_steady & (rises >= _FACTOR_ALONE)
         )
         is_high &= (levels >= _LIMIT) & self._is_on
-        streaks = np.where(is_high, np.fmax(state[_STREAK], 0) + 1, 0)
+        streaks = np.where(is_high, np.fmax(state[_STREAK], 0) + _weights(table, is_high, rises), 0)
         is_alarm = is_high & (follows_jump | (streaks >= _LASTING) | (state[_IS_ALARM] > 0))
 
         is_measured = ~np.isnan(levels)
@@ -120,3 +126,12 @@ class History:
         first, last = self._steps or (step, step)
         self._steps = min(first, step), step
         return ((step - first) / (last - first)) ** _POWER if first < last < step else math.inf
+
+
+def _weights(table: Table, is_high: Flags, rises: Numbers) -> Numbers:
+    """How much this measurement counts towards a rise that lasts."""
+    weights = np.ones_like(rises)
+    for row, column in np.argwhere(is_high & (rises < _FACTOR_IF_SPARSE)).tolist():
+        if row in _OF_SIZE and table.is_sparse(column):
+            weights[row, column] = _WEIGHT_IF_SPARSE
+    return weights

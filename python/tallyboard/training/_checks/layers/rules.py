@@ -28,7 +28,7 @@ _NUMBER, _FACTOR, _SHARE = "{:.3g}", "{:.3g}x", "{:.0%}"
 
 NOT_FINITE = Rule(DIVERGENCE, "NaN or infinite values", "{:,.0f}", math.inf, math.inf)
 UPDATE = Rule("update-ratio", "update ratio", _NUMBER, 10, 10, limit=0.1)
-OUTLIER = Rule("outlier-channel", "outlier channel", _FACTOR, 8, 20)
+OUTLIER = Rule("outlier-channel", "outlier channel", _FACTOR, 8, 40)
 # The level of a share is 1 / (1 - share), so these limits are 80% and 98%.
 DEAD = Rule("dead-units", "dead units", _SHARE, 3, 4, lasting=3, limit=5)
 GROWTH = Rule("growth", "growth since the start", _FACTOR, 8, 30)

@@ -21,6 +21,9 @@ _LEAST_OUTPUT, LEAST_WEIGHTS = 0.2, 0.02
 _NO_WEIGHTS = 1e-3
 # The least share of channels, and of values, that is counted as alive.
 _LEAST_CHANNELS, _LEAST_VALUES = 0.002, 1e-4
+# A channel that is high throughout has the energy of many copies of its peak: at least five, and
+# a hundredth of its length. A very short channel needs only an eighth of its length.
+_FEW_PEAKS, _SHARE_IF_LONG, _SHARE_IF_SHORT = 5, 1 / 100, 1 / 8
 _NO_STATISTICS = (math.nan,) * 6
 
 
@@ -69,6 +72,17 @@ class Table:
         }
         both = np.array([pairs[rule] for rule in rules.RULES])
         return both[:, 0], both[:, 1]
+
+    def is_sparse(self, column: int) -> bool:
+        """Whether a few positions make up an output, as certain tokens do in a transformer."""
+        row, peaks = self.rows[column], self.largest[column, None]
+        if row.stats is None or not self.is_output[column]:
+            return False
+        if row.channels is not None:
+            peaks = np.frombuffer(row.channels.peaks, np.float32).astype(np.float64)
+        length = row.stats.num / len(peaks)
+        few = min(max(_FEW_PEAKS, _SHARE_IF_LONG * length), _SHARE_IF_SHORT * length)
+        return bool(row.stats.sum_squares < few * np.square(peaks).sum())
 
 
 def _numbers(row: Row) -> tuple[float | None, ...]:
