@@ -246,6 +246,14 @@ def lora_with_a_warm_up_from_zero_and_accumulation(directory):
 
 
 @program()
+def an_image_is_trained_by_an_optimizer_that_is_not_given(directory):
+    task, image = Images(), torch.randn(1, 1, 6, 6, requires_grad=True)
+    task.optimizer = torch.optim.Adam([image])
+    task.loss = lambda: -task.model.eval()(image)[0, 0]
+    train(directory, task, optimizer=None, skip="gradient_norms")
+
+
+@program()
 def accumulation_over_256_steps(directory):
     task = Images()
 
@@ -334,6 +342,23 @@ def bad_batches_dropped_now_and_then(directory):
         return loss
 
     train(directory, task, step)
+
+
+@program()
+def backbone_held_back_while_the_head_warms_up(directory):
+    task = Text()
+    optimizers = [task.optimize(part.parameters()) for part in (task.model[2:], task.model[:2])]
+
+    def step(number):
+        task.model.zero_grad()
+        (loss := task.loss()).backward()
+        if number < 120:
+            optimizers[1].zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+        return loss
+
+    train(directory, task, step, optimizer=optimizers)
 
 
 @program("batch-repeats")
@@ -435,6 +460,19 @@ def validation_in_training_mode_with_no_such_layers(directory):
 
 
 @program()
+def only_the_validation_of_an_average_is_reported(directory):
+    task = Images()
+    average = torch.optim.swa_utils.AveragedModel(task.model, use_buffers=True).eval()
+    with Monitor(directory, task.model, task.optimizer) as monitor:
+        for epoch in range(10):
+            for _ in range(5):
+                task.step()
+            average.update_parameters(task.model)
+            with torch.no_grad():
+                monitor.on_batch_end(epoch, {"loss": task.loss(average)}, train=False)
+
+
+@program()
 def monte_carlo_dropout_with_skip(directory):
     task = Text()
     validate = validation(task, evaluate=False)
@@ -448,6 +486,21 @@ def softmax_then_log_then_nll(directory):
     def loss():
         inputs, labels = task.batch()
         return functional.nll_loss(task.model(inputs).softmax(-1).log(), labels)
+
+    task.loss = loss
+    train(directory, task, steps=10)
+
+
+@program()
+def detector_that_joins_probabilities_and_logits(directory):
+    task = Images()
+
+    def loss():
+        inputs, labels = task.batch()
+        outputs = task.model(inputs)
+        joined = torch.cat([outputs[:, :2].sigmoid(), outputs[:, 2:]], 1)
+        of_class = functional.binary_cross_entropy_with_logits(joined[:, 2], (labels > 1).float())
+        return of_class + (joined[:, 0] - labels / 4).square().mean()
 
     task.loss = loss
     train(directory, task, steps=10)

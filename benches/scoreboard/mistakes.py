@@ -155,6 +155,20 @@ def zero_grad_after_backward(directory, task):
     train(directory, task, step, steps=40)
 
 
+@named("cleared-before-step", "SGD", [Images])
+def zero_grad_after_backward_for_one_of_two_optimizers(directory, task):
+    task.optimizer = torch.optim.Adam(task.model.head.parameters())
+    other = task.optimize(task.model[:-1].parameters())
+
+    def step(_):
+        loss = task.step()
+        other.zero_grad()
+        other.step()
+        return loss
+
+    train(directory, task, step, optimizer=[task.optimizer, other])
+
+
 @named("clipped-after-step")
 def clipping_last(directory, task):
     def step(_):

@@ -177,6 +177,8 @@ class Inspection:
     follows: bool = False
     backwards: list[Backward] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    # Whether an unknown optimizer stepped with gradients, for tensors that are not the model's.
+    has_foreign_step: bool = False
     leftovers: list[Leftover] = field(default_factory=list)
     validation: ValidationPass | None = None
     # The fields below are filled only in a thorough inspection.

@@ -10,8 +10,8 @@ from tallyboard.training._checks.mistakes.history import History
 
 # How often a thing must be seen, so that it is the loop's habit and no accident.
 _TIMES = 3
-# A loop may drop a few bad batches in a row, but not so many.
-_DROPPED_IN_A_ROW = 20
+# A loop may drop a few bad batches in a row, but not so many, or for so many steps.
+_DROPPED_IN_A_ROW, _DROPPED_FOR = 20, 90
 # A norm that falls below this share of itself has been scaled down.
 _SHRUNK = 0.99
 # A limit for clipping below this is taken for a mistake.
@@ -60,28 +60,35 @@ class ClearedBeforeStep(Check):
         super().__init__(history)
         # For each optimizer: the ages of its empty steps since the last one that had gradients.
         self._empty: dict[int, list[int]] = {}
+        self._working: set[int] = set()
 
     def see_values(self, seen: Inspection) -> Verdict | None:
+        self._working.update(step.optimizer for step in seen.steps if step.total_norm() != 0)
         for step in seen.steps:
             self.wants_more = False
             if step.total_norm() != 0:
                 self._empty.pop(step.optimizer, None)
             elif step.filled is not None and 0 < step.filled() < math.inf:
                 (ages := self._empty.setdefault(step.optimizer, [])).append(seen.age)
-                self.wants_more = True
-                # A device's values come too late to ask for more, so a long span counts too.
-                is_long = len(ages) > 2 * _TIMES and ages[-1] - ages[0] >= 90
-                is_all = self.history.is_over and len(ages) == seen.age > _TIMES
-                if len(ages) >= _DROPPED_IN_A_ROW or is_long or is_all:
+                # Beside an optimizer that works, this one may be held back while that warms up.
+                self.wants_more = self._working <= {step.optimizer}
+                if self._is_habit(ages, is_alone=self.wants_more):
                     found = "zeros" if step.tensors_with_gradient else "none"
                     return Verdict(
                         step.name,
                         f"in each of the last {len(ages)} steps that were inspected, backward() "
-                        f"filled the gradients, and {step.name}.step() then found {found}. The "
-                        "model learns nothing from its data. Call zero_grad() before backward() "
-                        "or after step(), and not between them",
+                        f"filled the gradients, and {step.name}.step() then found {found}. Its "
+                        "parameters learn nothing from the data. Call zero_grad() before "
+                        "backward() or after step(), and not between them",
                     )
         return None
+
+    def _is_habit(self, ages: list[int], is_alone: bool) -> bool:
+        # A device's values come too late to ask for more, so a long span counts too.
+        span = ages[-1] - ages[0] if len(ages) > 2 * _TIMES else 0
+        if not is_alone:
+            return span >= self.history.patience
+        return len(ages) >= _DROPPED_IN_A_ROW or span >= _DROPPED_FOR
 
 
 class ClippedAfterStep(Check):

@@ -94,12 +94,14 @@ class NeverStepped(Check):
 
     def __init__(self, history: History) -> None:
         super().__init__(history)
-        self._were_filled = self._were_cleared = False
+        self._were_filled = self._were_cleared = self._has_foreign_step = False
         self._last_overflow = 0
 
     def see_values(self, seen: Inspection) -> Verdict | None:
         history = self.history
-        if history.has_step or history.moved:
+        self._has_foreign_step |= seen.has_foreign_step
+        # What trains may be outside the model, such as a prompt or an image.
+        if history.has_step or history.moved or (self._has_foreign_step and not history.optimized):
             return None
         for backward in seen.backwards:
             self._were_cleared |= self._were_filled and backward.before() == 0

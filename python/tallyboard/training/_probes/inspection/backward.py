@@ -126,6 +126,8 @@ class BackwardProbe(Probe):
             own = {*map(id, self._tensors()), *(id(p) for p, _ in self._hidden.values())}
             if not own.isdisjoint(map(id, _held_by(optimizer))):
                 self._found.add(optimizer)
+            elif witnesses(_held_by(optimizer)):
+                self._seen.inspection.has_foreign_step = True
 
     def _make_way(self, args: tuple[Any, ...], _kwargs: object) -> None:
         """A trace would make Dynamo compile again, and it would not compile wrapped clipping."""

@@ -30,6 +30,8 @@ class Entries(Probe):
         self._are_known = self._is_inside_root = False
         self._inspects_training = self._is_validating = False
         self._validation: ValidationPass | None = None
+        # A weight, and its version at that call.
+        self._weight: tuple[Tensor, int] | None = None
 
     @property
     def are_visible(self) -> bool:
@@ -65,6 +67,9 @@ class Entries(Probe):
     def take_validation(self, was_reported: bool = False) -> ValidationPass | None:
         """The last call since this was last asked, if it can have been a validation's."""
         found, self._validation = self._validation, None
+        weight, self._weight = self._weight, None
+        if weight is not None and weight[0]._version != weight[1]:
+            return None  # An update has followed, so that was a training batch with no report.
         if was_reported and self._is_validating:  # Calls with autograd were the validation's too.
             inspection = self._seen.inspection
             inspection.input_checksums, inspection.scale = [], None
@@ -129,6 +134,11 @@ class Entries(Probe):
             dropouts, norms = (
                 [e for e in layers if e[1] in inside] for layers in (dropouts, norms)
             )
+        trained = (p for p in part.parameters() if p.requires_grad and not p.is_inference())
+        if torch.is_grad_enabled() and (weight := next(trained, None)) is not None:
+            self._weight = weight, weight._version
+        else:
+            self._weight = None
         first = self._validation
         scale = None if first is None else first.scale
         if first is None and (self._is_validating or not (dropouts or norms)):

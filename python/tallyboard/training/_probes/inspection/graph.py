@@ -37,7 +37,8 @@ def walk(losses: Iterable[Any]) -> Graph:
         if (kind := type(node).__name__) == "AccumulateGrad":
             leaves.append(node.variable)
             continue
-        if kind in _TAKES_LOGITS and _source_of(node) == _TAKES_LOGITS[kind][0]:
+        # A detector joins probabilities and logits in one tensor, and each loss picks its own.
+        if kind in _TAKES_LOGITS and _sources_of(node) == {_TAKES_LOGITS[kind][0]}:
             squashed_twice = _TAKES_LOGITS[kind][1:]
         for earlier, _ in node.next_functions:
             if earlier not in visited:
@@ -46,9 +47,15 @@ def walk(losses: Iterable[Any]) -> Graph:
     return Graph(leaves, squashed_twice)
 
 
-def _source_of(node: Any) -> str:
-    """The kind of node that computed the values of this one's first input."""
-    while True:
-        node = node.next_functions[0][0]
-        if (kind := type(node).__name__).partition("Backward")[0] not in _KEEPS_VALUES:
-            return kind
+def _sources_of(node: Any) -> set[str]:
+    """The kinds of node that computed the values of this one's first input."""
+    waiting, visited, kinds = [node.next_functions[0][0]], set(), set()
+    while waiting:
+        if (node := waiting.pop()) in visited:
+            continue
+        visited.add(node)
+        if (kind := type(node).__name__).partition("Backward")[0] in _KEEPS_VALUES:
+            waiting += [earlier for earlier, _ in node.next_functions]
+        else:
+            kinds.add(kind)
+    return kinds
