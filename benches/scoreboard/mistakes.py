@@ -62,7 +62,7 @@ def unfrozen_later(directory, task):
 
 @named("not-optimized", "head", [Images])
 def optimizer_replaced_by_one_without_the_head(directory, task):
-    task.optimizer.cycle = task.optimizer  # So that the old one outlives its last use.
+    task.old_optimizer = task.optimizer
     task.optimizer = task.optimize(task.model[:-1].parameters())
     train(directory, task)
 

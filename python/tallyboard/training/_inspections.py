@@ -149,7 +149,8 @@ class Inspections:
         if seen.is_thorough:
             inspector.add_checksums(seen, history.in_doubt())
             if history.is_training:
-                history.optimized |= inspector.held_by_any_optimizer(history.strays(seen.age))
+                strays = history.strays(seen.age)
+                history.optimized |= inspector.find_waiting_optimizers(strays, history.optimized)
         self._arrivals.append(inspector.send_off(seen))
         self._receive(inspector, may_wait=False)
         if history.has_backward:

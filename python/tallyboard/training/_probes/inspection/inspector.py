@@ -139,16 +139,17 @@ class Inspector:
             ):
                 inspection.checksums[name] = checksum
 
-    def held_by_any_optimizer(self, names: Iterable[str]) -> set[str]:
-        """Those of the parameters that an optimizer holds, even one that has never been seen.
+    def find_waiting_optimizers(self, strays: Iterable[str], optimized: set[str]) -> set[str]:
+        """The parameters of optimizers that have never been seen, and may yet step.
 
-        The search takes long, so it is made once for each name.
+        One that shares a parameter with the known ones has been replaced by them. The search takes
+        long, so only new `strays` start it.
         """
-        if not (new := set(names) - self._searched):
+        if self._searched.issuperset(strays := set(strays)):
             return set()
-        self._searched |= new
-        return instances.held_by_optimizers(
-            {name: parameter for name, parameter in self._parameters().items() if name in new}
+        self._searched |= strays
+        return set().union(
+            *filter(optimized.isdisjoint, instances.optimized_sets(self._parameters()))
         )
 
     def send_off(self, inspection: Inspection) -> Arrival:

@@ -14,18 +14,12 @@ def of(kind: type) -> list[Any]:
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
 
 
-def held_by_optimizers(parameters: Mapping[str, Tensor]) -> set[str]:
-    """The names of those parameters that any optimizer holds."""
-    if not _held(parameters):
-        return set()
-    gc.collect()  # An optimizer that was replaced may linger in a cycle.
-    return _held(parameters)
-
-
-def _held(parameters: Mapping[str, Tensor]) -> set[str]:
-    groups = (group for each in of(Optimizer) for group in vars(each).get("param_groups", ()))
-    held = {id(parameter) for group in groups for parameter in group["params"]}
-    return {name for name, parameter in parameters.items() if id(parameter) in held}
+def optimized_sets(parameters: Mapping[str, Tensor]) -> Iterator[set[str]]:
+    """For each optimizer, the names of those parameters that it holds."""
+    for optimizer in of(Optimizer):
+        groups = vars(optimizer).get("param_groups", ())
+        held = {id(parameter) for group in groups for parameter in group["params"]}
+        yield {name for name, parameter in parameters.items() if id(parameter) in held}
 
 
 def _with_subclasses(kind: type) -> Iterator[type]:
