@@ -1,4 +1,4 @@
-"""Runs the scoreboard's programs, prints the score, and exits with 1 unless it is full."""
+"""Runs the scoreboard's programs, prints the score, and exits with 1 if a required case is wrong."""
 
 import argparse
 import sys
@@ -18,6 +18,7 @@ def main():
     parser.add_argument("-k", default="", help="only the cases with this in their name")
     options = parser.parse_args()
     right, total = Counter(), Counter()
+    has_failed = False
     for case in parts.cases(options.parts):
         if options.k not in case.name or (options.small and not case.small):
             continue
@@ -28,6 +29,7 @@ def main():
             wrong = traceback.format_exc()
         total[case.row] += 1
         right[case.row] += wrong is None
+        has_failed |= case.required and wrong is not None
         seconds = time.process_time() - started
         print(f"{'WRONG' if wrong else 'right'} {seconds:5.1f} s  {case.name}", flush=True)
         if wrong:
@@ -35,7 +37,7 @@ def main():
     print("\n| Programs | Right | Of |\n|---|---|---|")
     for row, count in total.items():
         print(f"| {row} | {right[row]} | {count} |")
-    return right != total
+    return has_failed
 
 
 if __name__ == "__main__":

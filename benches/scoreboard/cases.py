@@ -20,12 +20,14 @@ class Case(NamedTuple):
 
     `run` is given an empty directory. It returns None if all is as it should be, and otherwise
     says what went wrong. The cases of a `row` are counted together. CI runs the `small` ones.
+    A case that is not `required` is only counted.
     """
 
     row: str
     name: str
     run: Callable[[Path], str | None]
     small: bool = True
+    required: bool = True
 
 
 def healthy(program, name=None, *, notes=(), row="Healthy programs", small=True):

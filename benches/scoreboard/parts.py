@@ -12,6 +12,7 @@ PLAIN = [
 # These need the group `frameworks`. Their small cases download nothing.
 WITH_FRAMEWORKS = [
     "trainers",
+    "comparing.part",
 ]
 
 

@@ -1,1 +1,1 @@
-"""How often `tallyboard diff` is right: python -m scoreboard.comparing, from benches/."""
+"""How often `tallyboard diff` is right."""

@@ -34,7 +34,7 @@ class Case:
     exact: bool = False
 
     def __str__(self) -> str:
-        return f"{self.subject}: {' + '.join(self.b)}"
+        return f"{self.subject}: {' + '.join(self.b)}" + " with --noise" * bool(self.noise)
 
     def is_right(self, result) -> bool:
         if self.kind is None:
@@ -67,7 +67,7 @@ def cases_of(subject: str) -> Iterator[Case]:
         yield bug_case(ALONE, subject, name)
         yield bug_case(BESIDE, subject, name, (kernel,))
         yield bug_case(BFLOAT16, subject, name, ("bfloat16",))
-        # The harmless run must not share the rounding errors of the run with the bug.
+        # With another kernel, the harmless run is not just the same run without the bug.
         yield bug_case(WITH_NOISE, subject, name, ("bfloat16",), noise=("bfloat16", kernel))
     yield Case(HARMLESS, subject, (), ("bfloat16",), noise=("bfloat16", kernel))
     for beside in (), (kernel,):

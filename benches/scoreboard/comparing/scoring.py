@@ -43,7 +43,7 @@ def _rank(rank, meeting, *arguments):
     dist.destroy_process_group()
 
 
-def verdict_on(case, cache: Path):
+def verdict_on(case, cache):
     a, b = (recorded(cache, case.subject, changes) for changes in (case.a, case.b))
     noise = None if case.noise is None else recorded(cache, case.subject, case.noise)
     return reader.diff(a, b, noise=noise, exact=case.exact)

@@ -24,9 +24,9 @@ _JUMP, _FINE_JUMP, _FINE_ERROR = 8.0, 70.0, 1e-5
 _AFTER_UNSEEN_LAYERS = 3e-5
 # An error e in the forward pass switches a share e of the ReLUs and maxima, and each switch changes
 # a gradient wholly. That makes an error of about sqrt(e), and more where one switch weighs much.
-_SWITCHES = 20.0
-# What one switch can do. A harmless run may have had none.
-_ONE_SWITCH = 0.05
+_FEW_SWITCHES, _MANY_SWITCHES, _ONE_SWITCH = 20.0, 4.0, 0.1
+# A weight's gradient is a sum over the whole batch, whose terms mostly cancel.
+_OF_A_LONG_SUM = 1e-5
 _OVER_NOISE = 4.0
 # Two unrelated tensors have an error of 1.4, so a limit of this size hides nearly any bug.
 USELESS_LIMIT = 0.7
@@ -75,8 +75,8 @@ def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, sees_layers
         elif kind == ACTIVATIONS:
             pair.limit = grown(max(floor, forward))
         elif kind in (ACTIVATION_GRADIENTS, GRADIENTS):
-            switches = _SWITCHES * math.sqrt(forward if has_outputs else max(forward, 3 * unit))
-            pair.limit = max(grown(max(floor, forward, backward)), switches)
+            switches = _switches(forward if has_outputs else max(forward, 3 * unit))
+            pair.limit = max(grown(max(floor, _OF_A_LONG_SUM, forward, backward)), switches)
             backward = max(backward, min(pair.error, pair.limit))
             continue
         else:
@@ -95,7 +95,8 @@ def follow_noise(pairs: list[Pair], noise: dict[Key, float], unit: float, excess
         if not math.isfinite(harmless) or pair.key.kind == INPUTS or pair.is_update:
             continue
         if pair.key.kind == ACTIVATIONS and pair.error:
-            switches = min(max(switches, _SWITCHES * math.sqrt(pair.error)), _ONE_SWITCH)
+            # The harmless run may have had no switch by chance.
+            switches = min(max(switches, _switches(pair.error)), _ONE_SWITCH)
         limit = _OVER_NOISE * max(excess, 1) * harmless
         # A few values can agree by chance, and float32's errors depend too much on the kernel.
         if unit > FLOAT32 and harmless > unit / 4 and pair.elements >= 64:
@@ -109,6 +110,11 @@ def follow_noise(pairs: list[Pair], noise: dict[Key, float], unit: float, excess
 def typical(errors: Iterable[float]) -> float:
     """The median, or zero."""
     return statistics.median([*errors] or [0.0])
+
+
+def _switches(forward_error: float) -> float:
+    root = math.sqrt(forward_error)
+    return min(_FEW_SWITCHES * root, _ONE_SWITCH + _MANY_SWITCHES * root)
 
 
 def _is_whole(pair: Pair) -> bool:

@@ -21,6 +21,8 @@ from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIEN
 
 Steps = Iterable[FingerprintedStep]
 
+_MATMUL_FORMATS = {"high": "tf32", "medium": "bfloat16"}
+
 
 class TensorJudge:
     """`run` gives the verdict. `noise` is a run that differs from `a` only by rounding."""
@@ -66,7 +68,7 @@ class TensorJudge:
             self.last_clear_step = a.step
 
     def _set_limits(self, pairs: list[Pair], a: FingerprintedStep, b: FingerprintedStep) -> None:
-        unit = _unit_of_arithmetic(pairs, a, b)
+        unit = _unit_of_arithmetic(a, b)
         inherited, noise = self._inherited, self._errors_of_noise(a.step)
         weights = _largest(pair.error for pair in pairs if pair.key.kind == WEIGHTS)
         noise_in_weights = _largest(pair.error for pair in noise if pair.key.kind == WEIGHTS)
@@ -131,16 +133,15 @@ def _largest(errors: Iterable[float]) -> float:
     return max(filter(math.isfinite, errors), default=0.0)
 
 
-def _unit_of_arithmetic(pairs: list[Pair], *steps: FingerprintedStep) -> float:
-    """A float32 output may have been computed in a narrower format."""
-    formats = {tensor.dtype for pair in pairs for tensor in (pair.a, pair.b)}
+def _unit_of_arithmetic(*steps: FingerprintedStep) -> float:
+    """A float32 tensor may have been computed in a narrower format."""
+    formats = set()
     for step in steps:
-        formats.add(str(step.environment.get("autocast")))
-        if step.environment.get("float32_matmul_precision", "highest") != "highest":
-            formats.add(
-                "tf32" if step.environment["float32_matmul_precision"] == "high" else "bfloat16"
-            )
-        if any(value is True for name, value in step.environment.items() if "tf32" in name):
+        environment = step.environment
+        formats |= {tensor.dtype for tensor in step.tensors.values()}
+        formats.add(str(environment.get("autocast")))
+        formats.add(_MATMUL_FORMATS.get(str(environment.get("float32_matmul_precision")), ""))
+        if environment.get("tf32_matmul") or environment.get("tf32_convolution"):
             formats.add("tf32")
     return rounding.unit_of(formats)
 

@@ -1,0 +1,37 @@
+"""The pretrained models' cases. tests/analysis/test_diff_scoreboard.py has the small models'.
+
+With SCOREBOARD_CACHE set to a directory, the runs are kept there, and each is trained only once.
+"""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+from scoreboard.cases import Case
+from scoreboard.comparing import cases
+from scoreboard.comparing.scoring import verdict_on
+
+
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def run(case, _directory):
+    """Cases share their runs, so they do not use a directory of their own."""
+    result = verdict_on(case, Path(os.environ.get("SCOREBOARD_CACHE") or scratch().name))
+    found = f"{result.verdict} at step {result.step}: {result.kind} {result.name}"
+    return None if case.is_right(result) else found
+
+
+def entry(case, row):
+    is_required = case.group not in (cases.BFLOAT16, cases.WITH_NOISE)
+    return Case(row, f"diff, {case}", functools.partial(run, case), False, is_required)
+
+
+CASES = [
+    entry(case, f"diff: {case.group}")
+    for subject in ("minilm", "resnet18")
+    for case in cases.cases_of(subject)
+]
