@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from scoreboard.comparing import later_changes  # noqa: F401  # It adds to BUGS.
 from scoreboard.comparing.changes import BUGS
 from scoreboard.comparing.models import SUBJECTS
 
@@ -75,3 +76,51 @@ def cases_of(subject: str) -> Iterator[Case]:
         yield Case(OUTSIDE, subject, (), (*beside, "lost_optimizer_state"), "weights", 2)
     matrix = SUBJECTS[subject].layers["matrix"]
     yield Case(OUTSIDE, subject, (), ("flipped_bit",), "weights", 1, matrix, exact=True)
+
+
+def later_cases() -> Iterator[Case]:
+    """Written after the limits had been fixed: a third model, and other changes and bugs."""
+    kernel, layout = "attention_kernel", "channels_last"
+    for case in cases_of("distilgpt2"):
+        if case.group in (HARMLESS, BESIDE, OUTSIDE) and not {"compiled", "fsdp2"} & {*case.b}:
+            yield case
+    for subject, common, change in [
+        ("small-transformer", "long", kernel),
+        ("small-transformer", "long", "bfloat16"),
+        ("small-transformer", "long", "accumulation"),
+        ("small-transformer", "long every_tenth_step", kernel),
+        ("small-transformer", "long only_curves", kernel),
+        ("small-transformer", "muon", kernel),
+        ("small-transformer", "muon", "accumulation"),
+        ("small-transformer", "", "ddp"),
+        ("small-transformer", "", "float16"),
+        ("small-resnet", "long", layout),
+        ("small-resnet", "long every_tenth_step", layout),
+        ("small-resnet", "long only_curves", layout),
+        ("small-resnet", "adam useless_biases long", layout),
+        ("resnet18", "adam useless_biases", layout),
+        ("resnet18", "adam useless_biases", "two_threads"),
+        ("resnet18", "adam fixed_batch_norm", "accumulation"),
+        ("resnet18", "clipping", layout),
+        ("minilm", "dropout", kernel),
+        ("minilm", "dropout", "checkpointing"),
+        ("minilm", "lora adam", kernel),
+        ("minilm", "lora adam", "bfloat16"),
+        ("minilm", "", "accumulation"),
+        ("minilm", "", "ddp"),
+        ("minilm", "", "fused_optimizer"),
+        ("minilm", "", "bfloat16_weights"),
+        ("minilm", "bfloat16_weights", kernel),
+        ("distilgpt2", "", "accumulation"),
+    ]:
+        yield Case(HARMLESS, subject, (*common.split(),), (*common.split(), change))
+    for subject, beside in ("minilm", kernel), ("resnet18", layout):
+        own = ["unbiased_variance", "detached_variance"]
+        for name in [
+            *("stale_weight", "one_channel_lost", "last_sample_gets_no_gradient"),
+            *("weight_gradient_of_the_step_before", "left_out_of_the_optimizer"),
+            *(["average_for_maximum"] if beside == layout else own),
+        ]:
+            yield bug_case(BESIDE, subject, name, (beside,))
+        yield Case(OUTSIDE, subject, (), (beside, "gradients_pile_up"), "gradients", 1)
+    yield bug_case(BESIDE, "resnet18", "doubled_weight_gradient", (layout,), ("clipping",))

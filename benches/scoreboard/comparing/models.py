@@ -134,6 +134,11 @@ def passages(tokens, step, length=16):
     return {"input_ids": ids, "attention_mask": mask}, labels_of(step)
 
 
+def next_tokens(step):
+    ids = passages(tokens_of(GPT2), step, 9)[0]["input_ids"]
+    return {"input_ids": ids[:, :-1]}, ids[:, 1:]
+
+
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
@@ -184,6 +189,7 @@ RESNET_LAYERS = {
     "pool": "maxpool",
 }
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GPT2 = "distilbert/distilgpt2"
 _BERT = "bert.encoder.layer"
 
 SUBJECTS = {
@@ -207,6 +213,28 @@ SUBJECTS = {
             "late matrix": f"{_BERT}.4.output.dense",
             "before late matrix": f"{_BERT}.4.intermediate.intermediate_act_fn",
             "biased": f"{_BERT}.4.attention.self.value",
+        },
+    ),
+    "distilgpt2": Subject(
+        loaded_once(
+            lambda: pretrained_text_model(
+                GPT2, "AutoModelForCausalLM", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0
+            )
+        ),
+        next_tokens,
+        adamw,
+        "GPT2Block",
+        {
+            "first norm": "transformer.h.0.ln_1",
+            "positions": "transformer.wpe",
+            "norm": "transformer.ln_f",
+            "before norm": "transformer.h.5.mlp.dropout",
+            "activation": "transformer.h.3.mlp.act",
+            "before activation": "transformer.h.3.mlp.c_fc",
+            "matrix": "transformer.h.1.attn.c_proj",
+            "late matrix": "transformer.h.4.mlp.c_proj",
+            "before late matrix": "transformer.h.4.mlp.act",
+            "biased": "transformer.h.4.attn.c_attn",
         },
     ),
     "resnet18": Subject(loaded_once(pretrained_resnet), crops, sgd, "Residual", RESNET_LAYERS),

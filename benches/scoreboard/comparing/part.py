@@ -35,3 +35,4 @@ CASES = [
     for subject in ("minilm", "resnet18")
     for case in cases.cases_of(subject)
 ]
+CASES += [entry(case, f"diff, written later: {case.group}") for case in cases.later_cases()]

@@ -10,6 +10,7 @@ from torch.nn import functional
 from tallyboard import TallyboardWarning
 from tallyboard.training import Monitor
 
+from scoreboard.comparing import later_changes  # noqa: F401  # It adds to CHANGES.
 from scoreboard.comparing.changes import BUGS, CHANGES
 from scoreboard.comparing.models import SUBJECTS
 
@@ -22,7 +23,7 @@ class Training:
         self.batch, self.make_optimizer = subject.batch, subject.optimizer
         self.steps, self.step, self.threads, self.micro_batches = 3, 0, 1, 1
         self.clip_to = self.resume_at = None
-        self.keeps_optimizer_state = True
+        self.keeps_optimizer_state = self.zeroes_gradients = True
         # Makers of context managers for the forward pass, and functions to call after an update.
         self.contexts, self.after_update = [], []
         self.monitor_options = {"fingerprint_interval": 1, "summary_interval": 1}
@@ -53,7 +54,8 @@ class Training:
                 if self.clip_to:
                     torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_to)
                 optimizer.step()
-                optimizer.zero_grad()
+                if self.zeroes_gradients:
+                    optimizer.zero_grad()
                 for change in self.after_update:
                     change()
                 monitor.on_batch_end(self.step, {"loss": loss})
