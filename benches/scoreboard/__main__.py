@@ -1,4 +1,4 @@
-"""Runs the scoreboard's programs, prints the score, and exits with 1 if a required case is wrong."""
+"""Runs the scoreboard, prints the score, and exits with 1 if a required case is wrong."""
 
 import argparse
 import sys

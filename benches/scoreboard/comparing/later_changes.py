@@ -133,8 +133,9 @@ def detached_variance(training):
 
 @bug("activations", "late matrix")
 def one_channel_lost(training):
-    lost = torch.tensor(3)
-    replace_forward(training.layer("late matrix"), lambda f, x: f(x.index_fill(-1, lost, 0)))
+    layer, lost = training.layer("late matrix"), torch.tensor(3)
+    axis = 1 if isinstance(layer, nn.Conv2d) else -1
+    replace_forward(layer, lambda f, x: f(x.index_fill(axis, lost, 0)))
 
 
 @bug("gradients", "before late matrix")
