@@ -114,6 +114,26 @@ def test_errors_that_grow_are_drift(diff):
     assert "From step 47 on" in str(result)
 
 
+@pytest.mark.parametrize(("tag", "verdict"), [("train/lr", "different"), ("psnr_lr", "rounding")])
+def test_drift_does_not_excuse_a_learning_rate(diff, tag, verdict):
+    drifted = LOSS * (1 + np.minimum(2e-7 * 1.3**STEPS, 0.5))
+    result = diff({"loss": LOSS, tag: LOSS}, {"loss": drifted, tag: from_step(80, 0.9)})
+    assert where(result) == ((verdict, 80, tag) if verdict == "different" else (verdict, 0, "loss"))
+
+
+def test_a_given_limit_is_not_called_rounding(diff):
+    result = diff({"loss": LOSS}, {"loss": from_step(40, 1.02)}, rtol=0.05)
+    assert str(result).startswith("rounding: A and B differ, but by no more than --rtol 0.05\n")
+    assert result.given_limit == 0.05
+
+
+def test_what_could_hide_is_that_of_the_first_difference(tmp_path):
+    a, b = log(tmp_path / "a", loss=LOSS), log(tmp_path / "b", loss=from_step(40, 1.02))
+    result = reader.diff(a, b, noise=log(tmp_path / "c", loss=from_step(30, 1.01)))
+    assert (result.verdict, result.step) == ("rounding", 40)
+    assert result.could_hide["scalars"] == pytest.approx(0.05, rel=0.02)
+
+
 def test_a_harmless_run_is_the_measure(tmp_path):
     a = log(tmp_path / "a", loss=LOSS)
     b, c = (log(tmp_path / str(factor), loss=LOSS * factor) for factor in (1.003, 0.998))

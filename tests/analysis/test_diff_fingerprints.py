@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -130,16 +131,31 @@ def test_nan_in_one_run(plain, tmp_path):
 
 
 def test_layers_and_steps_of_one_run_are_listed(plain, tmp_path):
-    result = reader.diff(plain, train(tmp_path, network().append(nn.Identity()), range(5)))
+    b = train(tmp_path / "b", network().append(nn.Identity()), range(5))
+    result = reader.diff(plain, b)
     assert (result.verdict, result.only_in_a, result.only_in_b) == ("identical", [], ["4"])
     assert "2 fingerprinted steps only in B (steps 3 to 4)" in result.not_compared
     assert "1 layer output only in B: 4" in result.not_compared
+    result = reader.diff(b, train(tmp_path / "c", steps=range(5), interval=2))
+    assert "2 fingerprinted steps only in A (steps 1 and 3)" in result.not_compared
 
 
 def test_a_wrapper_is_ignored(plain, tmp_path):
     b = train(tmp_path, torch.compile(network(), backend="eager"))
     result = reader.diff(plain, b)
     assert (result.verdict, result.only_in_b) == ("identical", [])
+
+
+def test_an_outer_module_is_ignored(plain, tmp_path):
+    wrapped = train(tmp_path, nn.Sequential(OrderedDict(model=with_output(2, torch.neg))))
+    for runs in (plain, wrapped), (wrapped, plain):
+        assert where(reader.diff(*runs)) == ("different", 0, "activations", "2")
+
+
+def test_a_bug_in_a_compiled_model_says_how_to_see_the_layers(plain, tmp_path):
+    b = train(tmp_path, torch.compile(with_output(2, torch.neg), backend="eager"))
+    assert where(result := reader.diff(plain, b)) == ("different", 0, "activations", "output")
+    assert "inside_compiled=True" in result.hints[0]
 
 
 def test_a_learning_rate_shows_in_the_update(plain, tmp_path):
@@ -239,6 +255,8 @@ def test_drift(tmp_path):
     assert result.verdict == "rounding"
     assert 2 < result.drift_step < 60
     assert f"From step {result.drift_step} on" in str(result)
+    assert result.could_hide_later["activations"] > 100 * result.could_hide["activations"]
+    assert "At later steps, it could hide" in str(result)
 
 
 @pytest.mark.parametrize("make", [network, rounded_otherwise])

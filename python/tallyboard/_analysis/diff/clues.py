@@ -84,12 +84,19 @@ def where_to_look(pairs: list[Pair], index: int, settings: Collection[str]) -> l
     pair = pairs[index]
     kind, name = pair.key.kind, _name(pair)
     before = [each for each in pairs[:index] if each.key.kind == kind]
+    if kind == STARTING_WEIGHTS and pair.a.shape != pair.b.shape:
+        return [f"The models are not the same. Look at how {pair.key.layer or name} is built."]
     if kind == STARTING_WEIGHTS:
         return ["The runs begin this step with other weights. Look at the seed or the checkpoint."]
     if kind == INPUTS:
         return ["The model got other data. Look at the data loader, its order and its seed."]
     if kind == WEIGHTS:
         return ["The gradients agree. Look at the optimizer, its settings and its state."]
+    if kind == ACTIVATIONS and pair.key.name == "output" and not before:
+        return [
+            "No layer's output was compared, so the cause may lie in any layer. To see the layers "
+            "of a compiled model, give the Monitor inside_compiled=True."
+        ]
     if kind == ACTIVATIONS:
         between = f", and at the code between {_name(before[-1])} and it" if before else ""
         hints = [f"Look at {name}{between}."]
@@ -114,8 +121,8 @@ def where_to_look(pairs: list[Pair], index: int, settings: Collection[str]) -> l
         ]
     if any(each.key.kind == ACTIVATIONS for each in pairs):
         return [
-            f"The forward pass agrees. Look at the loss, and at the backward pass up to "
-            f"{pair.key.layer}. With activation_gradients=True, the Monitor narrows that down."
+            "The forward pass agrees. Look at the loss and its labels, and at the backward pass up "
+            f"to {pair.key.layer}. With activation_gradients=True, the Monitor narrows that down."
         ]
     return ["No layer's output was compared, so the cause may lie in any layer, or in the loss."]
 
@@ -128,9 +135,9 @@ def gap(last: int, step: int) -> str:
     )
 
 
-def could_hide(pairs: list[Pair]) -> dict[str, float]:
+def could_hide(pairs: list[Pair], so_far: dict[str, float]) -> dict[str, float]:
     """The largest limit of the outputs, and of the gradients."""
-    hidden: dict[str, float] = {}
+    hidden = dict(so_far)
     for pair in pairs:
         if pair.key.kind in (ACTIVATIONS, ACTIVATION_GRADIENTS, GRADIENTS):
             kind = _KINDS[pair.key.kind][0]

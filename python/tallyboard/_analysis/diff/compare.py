@@ -7,12 +7,14 @@ from typing import Any
 from tallyboard._analysis.diff import settings, tags
 from tallyboard._analysis.diff.curves import Curve
 from tallyboard._analysis.diff.logged import Curves, tags_by_kind
+from tallyboard._analysis.diff.outer_module import with_common_names
 from tallyboard._analysis.diff.pairing import Log
 from tallyboard._analysis.diff.parting import judge_curves
 from tallyboard._analysis.diff.result import (
     DIFFERENT,
     IDENTICAL,
     ROUNDING,
+    SCALARS,
     Comparison,
     Setting,
 )
@@ -101,6 +103,8 @@ def compare(
         is_noise_used = by_tensors[1].coverage.noise_steps > 0
     if noise is not None and not is_noise_used and result.verdict != IDENTICAL:
         omissions.skipped("the run of --noise, which lacks the steps or the fingerprints of A")
+    if exact or result.kind == SCALARS:
+        result.given_limit = rtol
     result.only_in_a += curves.lone_tags(0)
     result.only_in_b += curves.lone_tags(1)
     result.not_compared += [*curves.not_compared(), *omissions.lines]
@@ -137,7 +141,7 @@ def _by_fingerprints(
             omissions.skipped(f"fingerprints, which only {sides[0]} has")
         if len(sides) < 2:
             continue
-        a, b, *noise = (fingerprinted_steps(run, omissions) for run in each.runs)
+        a, b, *noise = with_common_names([fingerprinted_steps(run, omissions) for run in each.runs])
         judge = TensorJudge(a, b, noise[0] if noise else (), exact)
         if (result := judge.run()) is not None:
             result.run = None if result.verdict == IDENTICAL else each.name
@@ -183,8 +187,8 @@ def _with_curves(
         rtol = max(judge.output_limit, _LEAST_FOR_A_LOSS)
         if _points_of(curves) < _points_of(logged.curves):
             omissions.skipped(
-                f"curves other than losses up to step {judge.last_clear_step}, since rounding can "
-                "move them far (see --rtol)"
+                "curves that rounding can move far: all but the losses up to step "
+                f"{judge.last_clear_step} (--rtol compares them)"
             )
     if not curves:
         return result

@@ -68,7 +68,8 @@ class Coverage:
             )
         for side, steps in zip("AB", self.lone_steps, strict=True):
             if steps.count:
-                yield f"{counted(steps.count, 'fingerprinted step')} only in {side} ({steps})"
+                count = counted(steps.count, "fingerprinted step")
+                yield f"{count} only in {side} ({steps.listed()})"
         for (where, kind), names in self._lone.items():
             listed = self._lone.get((where, _IMPLIED_BY.get(kind, "")), {})
             if rest := [name for name in names if name not in listed]:

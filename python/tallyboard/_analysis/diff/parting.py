@@ -89,7 +89,9 @@ def _with_growing_limits(timed: list[tuple[Curve, Steps]]) -> list[_Judged]:
     peak = _Peak([*errors, _typical_errors(tensors)])
 
     def judged(curve: Curve, at: Steps) -> _Judged:
-        earlier = peak.before(at)
+        # A schedule does not feel the drift of other curves.
+        is_schedule = tags.is_learning_rate(curve.tag)
+        earlier = (_Peak([(at, curve.errors)]) if is_schedule else peak).before(at)
         limits = np.maximum(_FIRST_LIMIT, _GROWTH * np.sqrt(earlier)) * _cancellation(curve)
         if curve.noise is not None:
             limits = np.maximum(limits, _OVER_NOISE * _errors_around(curve.noise, curve.steps))
@@ -203,4 +205,7 @@ def _describe_drift(comparison: Comparison, judged: list[_Judged], has_fixed_lim
     useless = [at[limits >= _USELESS_LIMIT] for at, limits in lasting]
     if not has_fixed_limit:
         comparison.drift_step = min((int(at[0]) for at in useless if len(at)), default=None)
-    comparison.could_hide[SCALARS] = float(max(limits[0] for _, limits in lasting))
+    first = min(j.moments[(j.curve.errors > 0).argmax()] for j in judged if j.curve.errors.any())
+    comparison.could_hide[SCALARS] = float(
+        max(limits.take(at.searchsorted(first), mode="clip") for at, limits in lasting)
+    )

@@ -51,6 +51,8 @@ class Comparison:
     points: list[Point] = field(default_factory=list)
     # Which of them `name` is.
     index: int | None = None
+    # The limit, if `--rtol` or `--exact` has set it.
+    given_limit: float | None = None
     # Other tags that part at the same step.
     also: list[str] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)
@@ -59,6 +61,8 @@ class Comparison:
     starting_weights: list[str] = field(default_factory=list)
     # For each kind, the largest error that would have passed as rounding at `step`.
     could_hide: dict[str, float] = field(default_factory=dict)
+    # The same for the later steps with fingerprints, up to the drift.
+    could_hide_later: dict[str, float] = field(default_factory=dict)
     # From this step on, the runs are too far apart for a bug to stand out.
     drift_step: int | None = None
     # The layers, parameters and tags that only one run has.

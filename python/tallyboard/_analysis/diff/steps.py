@@ -21,6 +21,12 @@ class StepRange:
         self.last = max(self.last, last) if self.count else last
         self.count += count
 
+    def listed(self) -> str:
+        """As `str`, but it shows if there are gaps. Each step must have been added once."""
+        if self.count == self.last - self.first + 1:
+            return str(self)
+        return f"steps {self.first} and {self.last}" if self.count == 2 else f"among {self}"
+
     def __str__(self) -> str:
         is_one = self.first == self.last
         return f"step {self.first}" if is_one else f"steps {self.first} to {self.last}"

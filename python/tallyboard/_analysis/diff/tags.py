@@ -14,7 +14,9 @@ _MORE_OF_THE_MACHINE = re.compile(r"(/|per.)s\b|DeviceStatsMonitor", re.IGNORECA
 # A metric may have one of those words in its name, such as MS-SSIM or a loss over time.
 _OF_THE_MODEL = frozenset({"loss", "ssim", "accuracy", "acc", "reward", "weight", "bias"})
 _OF_A_TENSOR = re.compile(r"weight(?!.?decay)|bias|grad|param|update_ratio|activation", re.I)
-_SUMMARIES = "_overview/", "flight_recorder/"
+_LEARNING_RATE = re.compile(r"(^|/)(lr|learning.?rate)($|[/-]|_\d)", re.IGNORECASE)
+# The share of unchanged weights counts roundings, so it differs wherever they do.
+_SUMMARIES = "_overview/", "flight_recorder/", "unchanged_share"
 _MONITORS_TENSORS = (
     *("weights/", "gradients/", "activations/", "activation_gradients/", "not_finite/"),
     *("gradient_norm/", "weight_mean/", "weight_std/", "update_ratio/"),
@@ -36,6 +38,11 @@ def is_loss(tag: str) -> bool:
     """Whether it is a loss, and not the scale or the weight of one."""
     words = _words(tag)
     return "loss" in words and not words & {"scale", "scaler", "weight", "coef"}
+
+
+def is_learning_rate(tag: str) -> bool:
+    """Whether it is one, as in "train/lr", "lr-AdamW/pg1" or "LearningRate"."""
+    return _LEARNING_RATE.search(tag) is not None
 
 
 def is_of_one_tensor(tag: str) -> bool:

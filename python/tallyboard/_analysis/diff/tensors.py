@@ -119,14 +119,18 @@ class TensorJudge:
             result.blame(DIFFERENT, clues.points(a.step, pairs), index)
             for kind, names in (INPUTS, result.inputs), (STARTING_WEIGHTS, result.starting_weights):
                 names += [pairs[i].key.label for i in beyond if pairs[i].key.kind == kind]
-            result.hints[:0] = clues.where_to_look(pairs, index, self._settings)
+            # A factor that all gradients share has its own hint, and is no layer's fault.
+            if index != beyond[0] or not result.hints:
+                result.hints[:0] = clues.where_to_look(pairs, index, self._settings)
             if self._last is not None and not self._a.follows(self._last):
                 self.unseen_steps = range(self._last.step + 1, a.step)
                 result.hints.append(clues.gap(self._last.step, a.step))
         elif result.verdict == IDENTICAL:
             index = next(index for index, pair in enumerate(pairs) if pair.error)
             result.blame(ROUNDING, clues.points(a.step, pairs), index)
-            result.could_hide = clues.could_hide(pairs)
+            result.could_hide = clues.could_hide(pairs, {})
+        elif result.drift_step is None:
+            result.could_hide_later = clues.could_hide(pairs, result.could_hide_later)
 
 
 def _largest(errors: Iterable[float]) -> float:

@@ -22,6 +22,8 @@ from tallyboard._reading.names import printable
 _WIDTH = 100
 _BEFORE, _AFTER = 3, 2
 _MOST_SETTINGS = 8
+# Later limits get a sentence if they are so many times the first.
+_WORTH_SAYING = 3
 _HIDDEN_IN = {ACTIVATIONS: "an output", GRADIENTS: "a gradient", SCALARS: "a curve"}
 _LEGEND = "An error is the distance between A and B over their size: 0.01 is 1%."
 
@@ -50,6 +52,8 @@ def _headline(comparison: Comparison) -> str:
         return f"different: at step {step}, the setting {comparison.name}"
     if verdict == DIFFERENT:
         return f"different: first at step {step}, in {_subject(comparison, point)}"
+    if comparison.given_limit is not None:
+        return f"rounding: A and B differ, but by no more than --rtol {comparison.given_limit:g}"
     return "rounding: A and B differ, but only as rounding would explain"
 
 
@@ -65,10 +69,11 @@ def _table(comparison: Comparison) -> list[str]:
     start = max(index - _BEFORE, 0)
     shown = comparison.points[start : index + _AFTER + 1]
     width = max(len(point.label) for point in shown)
-    rows = [f"  {'':{width}}  {'error':9}  rounding explains"]
+    title = "rounding explains" if comparison.given_limit is None else "allowed"
+    rows = [f"  {'':{width}}  {'error':9}  {title}"]
     for number, point in enumerate(shown, start):
         # Behind the change, all is wrong, and a limit means nothing.
-        limit = _limit(point.limit) if number <= index and point.error else ""
+        limit = _limit(point.limit) if number <= index and 0 < point.error < math.inf else ""
         cells = f"{point.label:{width}}  {_error(point.error):9}  {limit:17}  {point.remark}"
         rows.append(f"{'>' if number == index else ' '} {cells}".rstrip())
     return [*rows, f"  {_LEGEND}"]
@@ -92,17 +97,23 @@ def _advice(comparison: Comparison) -> Iterator[str]:
             f"The first difference is at step {point.step}, in {_subject(comparison, point)}: "
             f"an error of {_number(point.error)} (distance over size)."
         )
-    hidden = [
-        f"any bug in {_HIDDEN_IN[kind]}"
-        if limit >= USELESS_LIMIT
-        else f"a bug that changes {_HIDDEN_IN[kind]} by up to {float(f'{100 * limit:.2g}'):g}%"
-        for kind, limit in comparison.could_hide.items()
-    ]
-    if hidden:
-        yield f"At that step, the noise could hide {', and '.join(hidden)}."
+    first, later = comparison.could_hide, comparison.could_hide_later
+    if first and comparison.given_limit is None:
+        yield f"At that step, the noise could hide {_bugs(first)}."
+    if any(limit > _WORTH_SAYING * first.get(kind, 0) for kind, limit in later.items()):
+        yield f"At later steps, it could hide {_bugs(later)}."
     if comparison.drift_step is not None:
         yield f"From step {comparison.drift_step} on, the runs have drifted too far apart to tell."
     yield from comparison.hints
+
+
+def _bugs(limits: dict[str, float]) -> str:
+    return ", and ".join(
+        f"any bug in {_HIDDEN_IN[kind]}"
+        if limit >= USELESS_LIMIT
+        else f"a bug that changes {_HIDDEN_IN[kind]} by up to {float(f'{100 * limit:.2g}'):g}%"
+        for kind, limit in limits.items()
+    )
 
 
 def _other_differences(comparison: Comparison) -> Iterator[str]:
@@ -129,7 +140,10 @@ def _other_differences(comparison: Comparison) -> Iterator[str]:
 
 def _setting(setting: Setting) -> str:
     since = f" (from step {setting.step})" if setting.step else ""
-    return f"{setting.name}: {setting.a} in A, {setting.b} in B{since}"
+    a, b = (
+        f"{value:.9g}" if isinstance(value, float) else value for value in (setting.a, setting.b)
+    )
+    return f"{setting.name}: {a} in A, {b} in B{since}"
 
 
 def _listed(title: str, items: list[str]) -> list[str]:
