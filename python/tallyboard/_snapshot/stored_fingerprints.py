@@ -50,7 +50,7 @@ def encode(step: FingerprintedStep) -> bytes:
     }
     header = zlib.compress(json.dumps(fields, separators=(",", ":")).encode(), 1)
     with np.errstate(all="ignore"):
-        numbers = (
+        numbers: bytes = (
             np.array([each.checksum for each in prints], "<u8").tobytes()
             + np.array([each.norm for each in prints], "<f8").tobytes()
             + np.ldexp(sketches, -exponents[:, None]).astype("<f4").tobytes()

@@ -243,7 +243,7 @@ class Monitor:
         if train:
             self._steps.announce(step)
         else:
-            self._steps.leave()
+            self._steps.pause_training()
             self._validation.announce(_options.step(step))
             self._inspections.announce_validation()
 
@@ -252,7 +252,7 @@ class Monitor:
 
         If the gradients are still scaled at that point, pass the `GradScaler`.
         """
-        if (self._clock.is_awake or self._probes.has_recorder) and not self._closed:
+        if (self._probes.has_recorder or not self._clock.is_idle) and not self._closed:
             unobserved(self._probes.before_clipping, scaler)
 
     def on_batch_end(
@@ -284,7 +284,7 @@ class Monitor:
             _options.step(step), values, 1 if batch_size is None else batch_size
         )
         self._inspections.report_validation(step, is_end=False)
-        self._steps.resume()
+        self._steps.resume_training()
 
     def on_validation_end(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
         """Ends an evaluation at once, and logs `metrics`, which describe the whole of it.
@@ -295,17 +295,17 @@ class Monitor:
         values = self._leave_training(metrics)
         self._validation.end_at(_options.step(step), values)
         self._inspections.report_validation(step, is_end=True)
-        self._steps.resume()
+        self._steps.resume_training()
 
     def on_epoch_end(self, epoch: int, metrics: Mapping[str, Any] | None = None) -> None:
         """Ends any evaluation, and logs `metrics` as `epoch/<name>` with the epoch as the step."""
         epoch = _options.step(epoch)
         values = self._leave_training(metrics or {}, "epoch/")
-        self._validation.take_puts()
+        self._validation.claim_stored_values()
         self._train.pending.write(None if "metrics" in self._skipped else values, epoch)
         self._validation.end_epoch(epoch)
         self._divergence.examine(Snapshot(self._clock.step or 0, metrics=values))
-        self._steps.resume()
+        self._steps.resume_training()
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Writes metrics to the training run now, due or not. They count as no batch."""
@@ -319,10 +319,10 @@ class Monitor:
         with ExitStack() as flushing:
             flushing.callback(self._validation.run.files.flush)
             flushing.callback(self._train.files.flush)
-            self._validation.take_puts()
+            self._validation.claim_stored_values()
             self._train.pending.write()
             self._validation.run.pending.write()
-            self._steps.catch_up()
+            self._steps.check_late_metrics()
 
     def close(self) -> None:
         """Removes the hooks, ends any evaluation, and finishes the files."""
@@ -332,12 +332,12 @@ class Monitor:
             ending.callback(self._validation.run.pending.close)
             ending.callback(self._train.pending.close)
             ending.callback(self._validation.write)
-            ending.callback(self._validation.take_puts)
+            ending.callback(self._validation.claim_stored_values)
             ending.callback(unobserved, self._probes.close)
             if not was_closed:
                 ending.callback(lambda: self._steps.tell(self._inspections.finish()))
                 ending.callback(self._steps.finish)
-                self._steps.catch_up()
+                self._steps.check_late_metrics()
 
     def __enter__(self) -> Self:
         self._require_open()
@@ -356,5 +356,5 @@ class Monitor:
 
     def _leave_training(self, metrics: Mapping[str, Any], prefix: str = "") -> Metrics:
         self._require_open()
-        self._steps.leave()
+        self._steps.pause_training()
         return converted(metrics, self._warner, prefix)

@@ -61,7 +61,7 @@ class Steps:
             return
         _options.step(step)
         if clock.evaluation is not None:
-            self._validation.take_puts()
+            self._validation.claim_stored_values()
             self._validation.end()
             self._speedometer.restart()
         if clock.known_step is None:
@@ -77,13 +77,14 @@ class Steps:
         clock, probes, checks, pending = self._clock, self._probes, self._checks, self._run.pending
         if clock.step is not None and step < clock.step:
             self._roll_back()
-        rates, last = probes.take_rates(), self._origin
+        rates = probes.take_rates()
+        _, last_rates, earlier_step, earlier_rates = self._origin
         if probes.follows_every_batch:
             probes.end_batch(step, rates)
         if is_new_step := clock.report(step):
-            self._origin = step, rates, clock.previous_step, last[1]
+            self._origin = step, rates, clock.previous_step, last_rates
         else:
-            self._origin = step, rates or last[1], last[2], last[3]
+            self._origin = step, rates or last_rates, earlier_step, earlier_rates
         # Before the time is taken, since this waits for JAX on a CPU.
         self._reader.read(metrics, self._origin)
         if is_new_step:
@@ -110,21 +111,21 @@ class Steps:
         unobserved(self._probes.arm, clock)
         self._inspections.arm(is_logged=bool(expected := clock.expected()))
         if expected or self._probes.is_overdue:
-            clock.wake()
+            clock.end_idling()
         else:
-            clock.rest()
+            clock.begin_idling()
         self._run.pending.step = clock.coming
 
-    def leave(self) -> None:
+    def pause_training(self) -> None:
         """Counts the work that a device still has to do for training, before other work begins."""
         if self._clock.evaluation is None:
             if self._clock.announced is not None:
                 self._speedometer.add_time()  # An evaluation interrupts an accumulated step.
             self._speedometer.add_wait(self._wait_for_devices)
-            self.catch_up()
-        self._clock.wake()
+            self.check_late_metrics()
+        self._clock.end_idling()
 
-    def resume(self) -> None:
+    def resume_training(self) -> None:
         """Ends the other work: its time is not counted, and its NaNs are reported."""
         self._speedometer.restart()
         self.tell(self._inspections.take_findings() + self._checks.divergence.take_findings())
@@ -134,12 +135,12 @@ class Steps:
         has_trained = self._clock.reports or self._clock.announced is not None
         self._findings.report(findings, self._run if has_trained else self._validation.run)
 
-    def catch_up(self) -> None:
+    def check_late_metrics(self) -> None:
         """Checks the metrics that are still on a device."""
         self._reader.settle()
         if self._checks.spikes.outliers or self._checks.stalls:
-            self._clock.wake()
-            self._check_and_write(Snapshots(), self._origin[0], NOTHING)
+            self._clock.end_idling()
+            self._check_and_write(Snapshots(), Origin(*self._origin).step, NOTHING)
             self._report_findings()
 
     def finish(self) -> None:
@@ -232,7 +233,7 @@ class Steps:
 
     def _roll_back(self) -> None:
         """Starts afresh, for training that has gone back to a checkpoint."""
-        self.catch_up()
+        self.check_late_metrics()
         self.finish()
         for part in (self._probes, self._checks, self._run):
             part.restart()

@@ -35,7 +35,7 @@ class Validation:
         clock = self._clock
         is_first = clock.evaluation is None or step != clock.evaluation.step
         if is_first:
-            self.take_puts()
+            self.claim_stored_values()
             self._train.pending.write()
             self.end()
             clock.begin_evaluation(step, is_announced=True, is_exact=True)
@@ -47,7 +47,7 @@ class Validation:
         evaluation = self._evaluation_at(step, is_exact=False)
         if not evaluation.is_announced:
             unobserved(self._probes.forget_forward)
-        self.take_puts()
+        self.claim_stored_values()
         self._take_activations(evaluation.step)
         evaluation.add(metrics, weight, self._warner)
         self._divergence.examine(Snapshot(evaluation.step, metrics=metrics), _PREFIX)
@@ -55,7 +55,7 @@ class Validation:
     def end_at(self, step: int, of_the_whole: Metrics) -> None:
         """Ends the evaluation at `step`, which need not have had any batches."""
         self._evaluation_at(step, is_exact=True)
-        self.take_puts()
+        self.claim_stored_values()
         self.end(of_the_whole)
         self._divergence.examine(Snapshot(step, metrics=of_the_whole), _PREFIX)
 
@@ -77,7 +77,7 @@ class Validation:
             self._take_activations(evaluation.step)
             self.run.write_evaluation(evaluation, of_the_whole)
 
-    def take_puts(self) -> None:
+    def claim_stored_values(self) -> None:
         """What is put in the storage during an evaluation belongs to the validation run."""
         if (evaluation := self._clock.evaluation) is not None and self._train.pending.records:
             self._train.pending.give_to(self.run.pending, evaluation.step)

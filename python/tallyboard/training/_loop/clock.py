@@ -30,7 +30,7 @@ class Clock:
         self._intervals = summaries, *others, files
         self.all_topics = self._scheduled_at(0)
         # The step after a spike is logged in full: the lowest such step, and its topics.
-        self._extra: tuple[float, Topics] = math.inf, NOTHING
+        self._after_spike: tuple[float, Topics] = math.inf, NOTHING
         self._stride, self.reports = 1, 0
         self.is_guessing = True
         # The step that was last reported, and the one before it.
@@ -53,10 +53,10 @@ class Clock:
     def roll_back(self) -> None:
         """Makes everything due at the next step, whatever its number."""
         self.step = self.previous_step = None
-        self._extra = math.inf, NOTHING
+        self._after_spike = math.inf, NOTHING
         for interval in self._intervals:
             interval.restart()
-        self.wake()
+        self.end_idling()
 
     def announce(self, step: int) -> None:
         """Takes the announcement of a training batch."""
@@ -90,7 +90,7 @@ class Clock:
 
     def expected(self) -> Topics:
         """What will be due at the coming step."""
-        start, extra = self._extra
+        start, extra = self._after_spike
         return self._scheduled_at(self.coming) | (extra if self.coming >= start else NOTHING)
 
     def take_due(self, step: int) -> Due:
@@ -99,26 +99,28 @@ class Clock:
         is_first = self._files.next == -math.inf
         taken = [interval for interval in self._intervals if interval.take(step)]
         topics = scheduled = NOTHING.union(*(interval.topics for interval in taken))
-        if step >= self._extra[0]:
-            topics, self._extra = topics | self._extra[1], (math.inf, NOTHING)
+        if step >= self._after_spike[0]:
+            topics, self._after_spike = topics | self._after_spike[1], (math.inf, NOTHING)
         return Due(topics, scheduled, self._files in taken and not is_first)
 
     def add_after(self, step: int, topics: Topics) -> None:
         """Makes `topics` due once, at the first step after `step`. No interval moves."""
-        self._extra = step + 1, topics
+        self._after_spike = step + 1, topics
 
-    def rest(self) -> None:
-        """Lets reports take the quick way until something is due."""
-        self.idle_until = min(self._extra[0], *(interval.next for interval in self._intervals))
+    def begin_idling(self) -> None:
+        """Lets reports skip the work of logging until something is due."""
+        self.idle_until = min(
+            self._after_spike[0], *(interval.next for interval in self._intervals)
+        )
 
-    def wake(self) -> None:
-        """Makes the next announcement or report take the full way."""
+    def end_idling(self) -> None:
+        """Makes the next announcement or report look for things to log, whatever its step."""
         self.idle_until = -math.inf
 
     @property
-    def is_awake(self) -> bool:
-        """Whether the next report will take the full way, whatever its step."""
-        return self.idle_until == -math.inf
+    def is_idle(self) -> bool:
+        """Whether nothing is due or overdue in the coming batch."""
+        return self.idle_until > -math.inf
 
     def evaluation_continued_by(self, step: int) -> Evaluation | None:
         """The evaluation that is under way, if a validation report with this step belongs to it."""

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.rows import GRADIENTS, WEIGHTS, Key
+from tallyboard.training._probes import advice
 from tallyboard.training._probes import deepspeed_tensors as tensors
-from tallyboard.training._probes.advice import ADVICE
 from tallyboard.training._probes.changes import Change
 from tallyboard.training._probes.measuring import STATISTICS, Measurement
 from tallyboard.training._probes.parameters import Gradients, Parameters
@@ -117,7 +117,7 @@ class DeepSpeedProbe(UpdateProbe):
             message = f"under DeepSpeed, no gradients{missing} are logged {self._obstacle}"
             self._warner.warn("gradients", "deepspeed", message)
         elif self._has_recorder:
-            self._warner.warn("flight_recorder", "deepspeed", ADVICE["deepspeed recorder"])
+            self._warner.warn("flight_recorder", "deepspeed", advice.DEEPSPEED_RECORDER)
 
     def _read_before_step(self, update: Update, topics: Topics) -> dict[str, Tensor]:
         """Starts on the gradients, and returns a copy of this rank's part of the weights."""

@@ -11,8 +11,7 @@ from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.fingerprints import STARTING_WEIGHTS, Fingerprint, FingerprintedStep
 from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENTS, WEIGHTS, Key
 from tallyboard.training._loop.clock import Due
-from tallyboard.training._probes import circumstances, fingerprint_passes, model
-from tallyboard.training._probes.advice import ADVICE
+from tallyboard.training._probes import advice, circumstances, fingerprint_passes, model
 from tallyboard.training._probes.base import ProbeOptions
 from tallyboard.training._probes.fingerprint_passes import Passes, PassProbe
 from tallyboard.training._probes.fingerprint_shards import is_sharded
@@ -264,13 +263,13 @@ class FingerprintProbes:
     def _warn_of_gaps(self, record: FingerprintedStep, seen: Passes) -> None:
         has_gradients = any(key.kind == GRADIENTS for key in record.tensors)
         causes = {
-            "deepspeed fingerprints": self._is_deepspeed(),
-            "unseen fingerprints": has_gradients and not (seen.has_outputs or self._last),
-            "fingerprints without optimizer": seen.has_trained
+            advice.DEEPSPEED_FINGERPRINTS: self._is_deepspeed(),
+            advice.UNSEEN_FINGERPRINTS: has_gradients and not (seen.has_outputs or self._last),
+            advice.FINGERPRINTS_WITHOUT_OPTIMIZER: seen.has_trained
             and not (has_gradients or self._hooks or self._is_deepspeed()),
         }
-        for cause in filter(causes.get, causes):
-            self._warner.warn("fingerprints", cause, ADVICE[cause])
+        for message in filter(causes.get, causes):
+            self._warner.warn("fingerprints", message, message)
 
     def _numbered(self, record: FingerprintedStep) -> FingerprintedStep:
         """A further report of a step goes on counting that step's calls."""

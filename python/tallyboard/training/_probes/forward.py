@@ -4,8 +4,8 @@ from torch import nn
 
 from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.snapshot import Snapshot
+from tallyboard.training._probes import advice
 from tallyboard.training._probes.activations import ActivationProbe
-from tallyboard.training._probes.advice import ADVICE
 from tallyboard.training._probes.base import ProbeOptions
 from tallyboard.training._probes.inputs import InputProbe
 from tallyboard.training._probes.layers import LayerHooks
@@ -30,7 +30,7 @@ class ForwardProbes:
         self.overdue = self._armed_for = NOTHING
         # Whether the last report came with a forward pass; None if that could not be seen.
         self.saw_forward: bool | None = None
-        # The topics that the last report lacked, each with a key to `ADVICE`.
+        # The topics that the last report lacked, each with the message that says why.
         self.gaps: dict[str, str] = {}
 
     def arm(self, expected: Topics) -> None:
@@ -59,11 +59,11 @@ class ForwardProbes:
         if "activations" in wanted:
             snapshot.add_rows(usable(activations, self._warner))
             if not activations and self._training.has_hooks:
-                self.gaps["activations"] = "activations"
+                self.gaps["activations"] = advice.UNSEEN_LAYERS
         if "batch_size" in wanted and not inputs.was_called:
-            self.gaps["batch_size"] = "batch_size"
+            self.gaps["batch_size"] = advice.MODEL_NOT_CALLED
         elif "batch_size" in wanted and inputs.has_list_of_samples:
-            self.gaps["batch_size"] = "samples"
+            self.gaps["batch_size"] = advice.LIST_OF_SAMPLES
         if "images" in wanted and inputs.images is not None:
             snapshot.images = inputs.images
         elif "images" in wanted:
@@ -81,7 +81,7 @@ class ForwardProbes:
         if activations := self._validation.take():
             snapshot.add_rows(usable(activations, self._warner))
         elif was_watched:
-            self._warner.warn("validation/activations", "unseen", ADVICE["validation"])
+            self._warner.warn("validation/activations", "unseen", advice.UNSEEN_VALIDATION)
 
     def close(self) -> None:
         """Removes the hooks."""

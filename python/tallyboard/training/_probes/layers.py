@@ -62,7 +62,7 @@ class LayerHooks:
             self._hook_again()
 
     def unseen_parts(self) -> dict[str, str]:
-        """The compiled parts that have run without showing their layers, and a key to the cause."""
+        """The compiled parts that have run without showing their layers, each with the cause."""
         return {}
 
     def close(self) -> None:

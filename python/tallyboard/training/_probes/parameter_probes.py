@@ -8,7 +8,7 @@ from typing import Any
 from tallyboard._errors import OnceWarner
 from tallyboard._snapshot.rows import GRADIENTS, WEIGHTS, Key, Row, norm
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
-from tallyboard.training._probes.advice import ADVICE
+from tallyboard.training._probes import advice
 from tallyboard.training._probes.changes import Change
 from tallyboard.training._probes.measuring import STATISTICS, Measurement, Outcomes, usable
 from tallyboard.training._probes.optimizers import Optimizers
@@ -112,7 +112,7 @@ class ParameterProbes:
             return False
         optimizers.close()
         if parameters.writes and due & (OF_UPDATES | OF_WEIGHTS):
-            self._warner.warn("gradients", "deepspeed", ADVICE["deepspeed"])
+            self._warner.warn("gradients", "deepspeed", advice.DEEPSPEED_WITHOUT_ENGINE)
         return True
 
     def _add_gradients(self, update: Update, snapshot: Snapshot) -> list[Row | Exception] | None:
@@ -152,8 +152,8 @@ class ParameterProbes:
             del group[key]
         if zeros:
             message = "those that are all zero at on_batch_end may have been cleared, and are"
-            advice = "left out; pass the optimizer to the Monitor"
-            self._warner.warn("gradients", "zero", f"{message} {advice}")
+            remedy = "left out; pass the optimizer to the Monitor"
+            self._warner.warn("gradients", "zero", f"{message} {remedy}")
         return bool(zeros)
 
 

@@ -53,7 +53,7 @@ class Parameters:
             self.structure_id = self._structure.id
         return self._structure.parameters()
 
-    def rest(self) -> None:
+    def release(self) -> None:
         """Lets go of the modules between due steps, so that one that is replaced can be freed."""
         self._structure = None
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch._higher_order_ops import effects
 
 from tallyboard._errors import OnceWarner
-from tallyboard.training._probes import hooks, model, nested
+from tallyboard.training._probes import advice, hooks, model, nested
 from tallyboard.training._probes.layers import LayerHooks, Listener
 from tallyboard.training._probes.selection import Selection
 from tallyboard.training._probes.unobserved import unobserved
@@ -129,14 +129,16 @@ class Taps(LayerHooks):
         self._listeners.remove(listener)
 
     def unseen_parts(self) -> dict[str, str]:
-        """The compiled parts that have run without showing their layers, and a key to the cause."""
-        unseen = {name: "captured" for name, tap in self._taps.items() if tap.was_captured}
+        """The compiled parts that have run without showing their layers, each with the cause."""
+        unseen = {
+            name: advice.CAPTURED_TAPS for name, tap in self._taps.items() if tap.was_captured
+        }
         for name, layer in self.layers.items():
             if not unseen and model.is_compiled(layer) and self._taps[name].has_run:
                 members = set(layer.modules()) - {layer}
                 inside = [self._taps[n] for n, each in self.layers.items() if each in members]
                 if inside and not any(tap.has_run for tap in inside):
-                    unseen[name] = "compiled"
+                    unseen[name] = advice.COMPILED_TOO_EARLY
         self._forget_runs()
         return unseen
 

@@ -12,8 +12,7 @@ from tallyboard._snapshot.rows import GRADIENTS, Key, Row
 from tallyboard._snapshot.snapshot import Snapshot, Snapshots
 from tallyboard.training._loop.clock import Clock, Due
 from tallyboard.training._loop.rates import LaterRates
-from tallyboard.training._probes import deepspeed_tensors, hooks, model, sizes
-from tallyboard.training._probes.advice import ADVICE
+from tallyboard.training._probes import advice, deepspeed_tensors, hooks, model, sizes
 from tallyboard.training._probes.base import ProbeOptions, Probes
 from tallyboard.training._probes.fingerprint_probes import FingerprintProbes
 from tallyboard.training._probes.forward import ForwardProbes
@@ -104,7 +103,7 @@ class TorchProbes(Probes):
             self._fingerprints.arm(expected)
         self._follow_model()
         if not expected and self._recorder is None:
-            self._parameters.rest()
+            self._parameters.release()
 
     def restart(self) -> None:
         """Starts afresh, for training that has gone back to a checkpoint."""
@@ -208,16 +207,16 @@ class TorchProbes(Probes):
             return
         names = model.names(self._root, self._options.inside_compiled)
         self._options.selection.warn_of_unmatched(names, self._warner)
-        for name, cause in [*self._layers.unseen_parts().items()][:1]:
-            self._warner.warn(name, cause, ADVICE[cause])
-        gaps = {"gradients": "gradients"} if self._of_parameters.missed_update else {}
+        for name, message in [*self._layers.unseen_parts().items()][:1]:
+            self._warner.warn(name, message, message)
+        gaps = {"gradients": advice.UNSEEN_OPTIMIZER} if self._of_parameters.missed_update else {}
         gaps |= {} if self._forward is None else self._forward.gaps
         if not lacks_batch_size:
             gaps.pop("batch_size", None)
         # Without a sign of training, there was nothing to see.
         if gaps and (self._of_parameters.saw_update or self._has_gradients()):
-            for topic, cause in gaps.items():
-                self._warner.warn(topic, "unseen", ADVICE[cause])
+            for topic, message in gaps.items():
+                self._warner.warn(topic, "unseen", message)
 
     def close(self) -> None:
         """Removes every hook."""
@@ -225,7 +224,7 @@ class TorchProbes(Probes):
         probes = self._optimizers.probes if was_attached else []
         try:
             if any(probe.has_sample and probe.stepped_unseen() for probe in probes):
-                self._warner.warn("gradients", "unseen", ADVICE["gradients"])
+                self._warner.warn("gradients", "unseen", advice.UNSEEN_OPTIMIZER)
         finally:
             hooks.remove_all(self._clipping)
             for each in (self._optimizers, self._fingerprints, self._forward, self._layers):
@@ -274,5 +273,5 @@ def _layer_hooks(root: nn.Module, options: ProbeOptions, warner: OnceWarner) -> 
     gradients = options.activation_gradients
     gradients |= bool(options.fingerprints and options.fingerprints.output_gradients)
     if gradients and not taps.CAN_TAP_GRADIENTS:
-        warner.warn("activation_gradients", "unseen", ADVICE["old torch"])
+        warner.warn("activation_gradients", "unseen", advice.TORCH_TOO_OLD)
     return taps.Taps(root, options.selection, warner, gradients)
