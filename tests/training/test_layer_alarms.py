@@ -161,3 +161,21 @@ def test_a_fault_just_after_an_odd_batch(tmp_path):
     model = checkpoint()
     model.up.register_forward_hook(lambda _layer, _inputs, output: output * next(factors))
     assert fine_tune(tmp_path, {}, model=model)[0] == [("growth", "up", 5)]
+
+
+def test_a_schedule_that_is_measured_only_at_its_ends(tmp_path):
+    """The rate is zero at both, so the updates that are seen do not explain the new head."""
+    model = checkpoint().requires_grad_(False)
+    model.head.requires_grad_()
+    for parameter in model.head.parameters():
+        parameter.data /= 100
+    optimizer = torch.optim.Adam(model.head.parameters())
+    with Monitor(tmp_path, model, optimizer, distribution_interval=100) as monitor:
+        for step in range(101):
+            optimizer.param_groups[0]["lr"] = 1e-4 * min(step, 100 - step)
+            optimizer.zero_grad()
+            (model(torch.randn(32, 8)) - 5).square().mean().backward()
+            optimizer.step()
+            monitor.on_batch_end(step, {})
+    assert model(torch.randn(32, 8)).mean() > 8 * 0.2, "enough for an alarm after a jump"
+    assert [each for each in monitor.findings if each.level == "warning"] == []

@@ -11,7 +11,7 @@ from tallyboard.training._checks.layers.table import LEAST_WEIGHTS, Numbers, Tab
 _MARGIN = 10
 # It is also at least this share of the tensor's RMS.
 _LEAST_JUMP = 0.1
-# The least change a step that is allowed for, if no optimizer is watched.
+# The least change a step that is allowed for, if no update that was seen can tell.
 _UNKNOWN_PACE = 1e-3
 # If more than this share of the layers seem to jump, that is training or a checkpoint.
 _MOST_LAYERS = 0.25
@@ -44,6 +44,8 @@ class Jumps:
             # The first steps may each move a tensor by its whole size.
             own_paces = np.where(np.isnan(own_paces), abs(before).max(axis=0), own_paces)
             pace = float(np.fmax.reduce(own_paces, initial=_UNKNOWN_PACE))
+        elif self._update_pace == 0:  # A warm-up has begun, and its peak may not have been seen.
+            pace = max(pace, _UNKNOWN_PACE)
         reach = steps * np.fmax(own_paces, pace)
         least = np.fmax(_MARGIN * reach, _LEAST_JUMP * np.fmax(before[3], LEAST_WEIGHTS))
         jumped = [keys[index] for index in np.flatnonzero(changes > least)]
