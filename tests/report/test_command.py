@@ -73,6 +73,17 @@ def test_damage_and_other_kinds_are_mentioned(tmp_path):
     assert report.contents["texts"][0]["text"].endswith("[5 more characters left out]")
 
 
+def test_the_points_behind_damage_are_shown(tmp_path):
+    write_run(tmp_path / "log", *(scalar("loss", step, 1.0) for step in range(50)))
+    [file] = (tmp_path / "log").iterdir()
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    file.write_bytes(data)
+    report = report_of(tmp_path / "log")
+    assert len(report.curves()["log", "loss"].steps) == 49
+    assert report.omissions.count("Damaged or unreadable") == 1
+
+
 def test_findings_of_any_writer_go_with_their_run(tmp_path):
     for run, last in [("good", 1.0), ("lost", math.nan)]:
         write_run(tmp_path / "log" / run, scalar("loss", 0, 1.0), scalar("loss", 1, last))
@@ -128,12 +139,14 @@ def test_without_plotly(log, monkeypatch):
         (["log", "train.py"], 2, "must end in .html"),
         (["log", "log/tfevents.html"], 2, "must not have 'tfevents'"),
         (["log", "missing/r.html"], 1, "missing/r.html: No such file or directory"),
+        (["log/empty", "r.html"], 1, "there is no event file in log/empty"),
         (["missing", "r.html"], 1, "missing: No such file or directory"),
         (["log", "r.html", "--runs", "typo"], 1, "no run matches 'typo'"),
     ],
 )
 def test_bad_arguments(log, monkeypatch, arguments, status, message):
     monkeypatch.chdir(log.parent)
+    (log / "empty").mkdir()
     done = tallyboard("report", *arguments)
     assert done.status == status
     assert message in done.err

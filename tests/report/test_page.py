@@ -187,6 +187,22 @@ def test_a_spike_and_a_nan_outlast_thinning_and_grouping(browser, tmp_path, monk
         assert "divergence" in page.locator("#findings").inner_text()
 
 
+def test_a_sweep_names_the_warned_group_and_doubts_a_narrow_lead(browser, tmp_path):
+    ends = {"a": (1, 2), "b": (1.5, 2), "c": (4, 4), "lost": (math.nan, math.nan)}
+    for name, lasts in ends.items():
+        for seed, last in enumerate(lasts):
+            events = scalar("loss", 0, 5.0), scalar("loss", 1 + seed, last)
+            write_run(tmp_path / "log" / f"{name}_seed{seed}", *events)
+    with opened_report(browser, report_of(tmp_path / "log").path) as page:
+        assert page.locator("#findings h2").inner_text() == "2 warnings in 2 of 8 runs"
+        assert page.locator(".warned").inner_text() == "lost"
+        assert page.locator(".finding p").nth(1).inner_text().startswith("'loss' is nan")
+        [mark] = layout(page, LOSS, "annotations")
+        assert (mark["x"], mark["text"]) == (1, "divergence in lost")
+        best = page.locator(".best").inner_text()
+        assert best.endswith("a with 1.5 ± 0.71 (b is within that spread)")
+
+
 def train(directory, names, breaks):
     torch.manual_seed(0)
     model = torch.nn.Sequential()
@@ -242,6 +258,17 @@ def test_every_map_can_be_drawn_and_zoomed(browser, tmp_path):
             page.get_by_label("Measure").select_option(index=0)
             mode = "Change" if kind == "gradients" else "Value"
             page.get_by_role("button", name=mode, exact=True).click()
+
+
+def test_one_odd_first_batch_does_not_colour_a_row(browser, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(8, 8))
+    with Monitor(tmp_path / "log", model, distribution_interval=1) as monitor:
+        for step, size in enumerate([1e-2, *[1e-3] * 8, 1e-4]):
+            model(torch.full((4, 8), size * (1 + step / 1000))).sum().backward()
+            monitor.on_batch_end(step, {})
+            model.zero_grad()
+    with opened_report(browser, report_of(tmp_path / "log").path) as page:
+        assert traces(page, MAP)[0]["z"][0] == pytest.approx([1, *[0] * 8, -1], abs=0.01)
 
 
 def test_hostile_names_stay_text(browser, tmp_path):
@@ -326,8 +353,8 @@ def test_of_many_runs_the_best_are_drawn(browser, tmp_path):
     for number in range(120):
         write_run(tmp_path / "log" / f"trial{number}", scalar("loss", 0, 200 - number))
     with opened_report(browser, report_of(tmp_path / "log").path, color_scheme="dark") as page:
-        assert max(line["y"][0] for line in lines(page).values()) == 110
-        assert "30 of 120 are drawn" in page.locator("#overview .legend").inner_text()
+        assert max(line["y"][0] for line in lines(page).values()) == 90
+        assert "10 of 120 are drawn" in page.locator("#overview .legend").inner_text()
         page.get_by_role("button", name="Show all 120 rows").click()
         assert column(page, "Run")[-1] == "trial0"
 
@@ -342,6 +369,7 @@ def test_diff_of_curves(browser, tmp_path, change):
         assert page.locator("#comparison h2").inner_text() == done.out.splitlines()[0]
         if change:
             assert layout(page, "#comparison .plot", "annotations[0].x") == 6
+            assert page.locator("#comparison h3").inner_text() == "Relative difference of loss"
         assert list(lines(page)) == ["A: a<br>loss", "B: b<br>loss"]
 
 
@@ -363,6 +391,7 @@ def test_diff_of_fingerprints_marks_the_jump(browser, tmp_path):
         assert len(set(errors["y"][:jump])) == 1
         assert errors["y"][jump] > errors["y"][0]
         assert f"output of {HOSTILE[1]}" in page.locator("#comparison .annotation").text_content()
+        assert page.locator(".hint").inner_text().startswith(f"Look at {HOSTILE[1]}")
         phases = page.locator("#comparison .xtick").all_text_contents()
         assert phases[1:4] == ["inputs", "outputs", "gradients"]
         page.screenshot(path=SCREENSHOTS / "report-diff.png")

@@ -1,5 +1,6 @@
 """Which directories are one run, which runs are one group, and which curves share a chart."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -98,6 +99,26 @@ def test_the_directory_of_add_hparams_belongs_to_its_run(sweep):
     assert report.groups == {"lr=0.1": ["trial0", "trial1"], "trial2": ["trial2"]}
     assert report.contents["runs"][2]["hparams"] == [["lr", 0.5], ["seed", 0]]
     assert list(report.curves()["trial2", "best (result)"].values) == [0.5]
+
+
+def test_the_arguments_of_a_transformers_trainer_are_hyperparameters(tmp_path):
+    texts = {"other": '{"seed": 7}', "prose": "{not JSON"}
+    for name, rate, seed in [("a", 0.1, 1), ("b", 0.1, 2), ("c", 0.2, 1)]:
+        arguments = {"per_device_train_batch_size": 8, "output_dir": name, "fsdp": [], "tf32": None}
+        texts[name] = json.dumps(arguments | {"learning_rate": rate, "seed": seed})
+    for name, text in texts.items():
+        with SummaryWriter(tmp_path / "log" / name) as writer:
+            writer.add_text("args", text)
+    report = report_of(tmp_path / "log")
+    assert report.groups["learning_rate=0.1"] == ["a", "b"]
+    a, *_, other, prose = (dict(run["hparams"]) for run in report.contents["runs"])
+    assert (a["seed"], a["fsdp"], "tf32" in a, other, prose) == (1, "[]", False, {}, {})
+
+
+def test_a_final_result_is_not_among_the_first_charts():
+    points = Counter({charts.Metric("loss", ""): 10, charts.Metric("hparam/accuracy", ""): 1})
+    listed = charts.charts_of(points)
+    assert [listed[number].title for number in charts.leading(listed, points)] == ["loss"]
 
 
 def test_group_by(sweep):

@@ -65,11 +65,13 @@ def charts_of(metrics: Iterable[Metric]) -> list[Chart]:
 def leading(charts: list[Chart], points: Counter[Metric]) -> list[int]:
     """The charts that the page opens on: the loss, and then scores such as the accuracy."""
 
+    def is_curve(number: int) -> bool:
+        return any(points[metric] > 1 for metric in charts[number].metrics)
+
     def rank(number: int) -> tuple[bool, bool, bool, int]:
         title, metrics = charts[number]
-        is_curve = any(points[metric] > 1 for metric in metrics)
         is_validated = any(metric.split == VALIDATION for metric in metrics)
-        return bool(_SECONDARY.match(title)), not is_curve, not is_validated, len(title)
+        return bool(_SECONDARY.match(title)), not is_curve(number), not is_validated, len(title)
 
     losses = [n for n, chart in enumerate(charts) if _LOSS.search(chart.title)]
     scores = [
@@ -78,7 +80,8 @@ def leading(charts: list[Chart], points: Counter[Metric]) -> list[int]:
         if _SCORE.search(title) and not (_LOSS.search(title) or _SECONDARY.match(title))
     ]
     chosen = sorted(losses, key=rank)[:1] + sorted(scores, key=rank)[:_MOST_SCORES]
-    return chosen or list(range(len(charts))[:1])
+    # A final result is a single point, which the table shows better.
+    return list(filter(is_curve, chosen)) or chosen or list(range(len(charts))[:1])
 
 
 def tabled(charts: list[Chart], leading: list[int]) -> list[int]:

@@ -14,8 +14,10 @@ def comparison_section(comparison: Comparison) -> dict[str, Any]:
     return {
         "verdict": comparison.verdict,
         "headline": headline,
+        "hint": printable(comparison.hints[0]) if comparison.hints else "",
         "text": "\n".join(lines).strip("\n"),
         "points": [_described(point) for point in comparison.points],
+        "name": escaped(comparison.name or ""),
         "index": comparison.index,
         "isCurve": comparison.kind == SCALARS,
     }

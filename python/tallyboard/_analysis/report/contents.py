@@ -12,10 +12,11 @@ from tallyboard._analysis.report.comparison import comparison_section
 from tallyboard._analysis.report.curves import curves_section
 from tallyboard._analysis.report.findings import Diagnosis, coverage_section, findings_section
 from tallyboard._analysis.report.histograms import histograms_section
+from tallyboard._analysis.report.hparams import read_hparams
 from tallyboard._analysis.report.inventory import take_inventory
 from tallyboard._analysis.report.layers import layers_section
 from tallyboard._analysis.report.omissions import Omissions
-from tallyboard._analysis.report.runs import Part, ReportRun, join_directories, read_hparams
+from tallyboard._analysis.report.runs import Part, ReportRun, join_directories
 from tallyboard._analysis.report.texts import MONITORS_OWN, texts_section
 from tallyboard._reading.files import Run
 from tallyboard._reading.listener import counted, some

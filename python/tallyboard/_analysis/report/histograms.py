@@ -61,7 +61,8 @@ def histograms_section(
     if blocks:
         omissions.add(
             f"Each histogram is reduced to {len(SHARES)} quantiles, with its minimum and maximum "
-            f"among them, and to {BINS} bins over the middle 99% of its values."
+            f"among them, and to {BINS} bins over the middle 99% of its values. Both are "
+            "estimated from the logged buckets."
         )
     if thinned:
         omissions.add(

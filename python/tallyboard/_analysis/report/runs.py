@@ -4,15 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from tallyboard._analysis.report.hparams import Hparams
 from tallyboard._analysis.report.inventory import Directory
-from tallyboard._analysis.report.omissions import Omissions
 from tallyboard._analysis.report.splits import TRAINING, split_named
-from tallyboard._reading.feeding import size_of
 from tallyboard._reading.files import Run
-from tallyboard._reading.listener import some
-from tallyboard._reading.table import read_table
 
-Hparams: TypeAlias = dict[str, float | str | bool]
 _Path: TypeAlias = tuple[str, ...]
 
 
@@ -55,28 +51,6 @@ def join_directories(
         runs[numbers[top]].hparams |= hparams.get(path, {})
         parts.append(Part(by_path[path], numbers[top], role))
     return runs, parts
-
-
-def read_hparams(directories: list[Directory], omissions: Omissions) -> dict[_Path, Hparams]:
-    """Each directory's own hyperparameters. Its last value for a name wins."""
-    sources = [directory.source for directory in directories if directory.tags("hparams")]
-    omissions.begin("reading hyperparameters", size_of(sources))
-    table = read_table(sources, "hparams", lambda _: True, True, omissions)
-    records, found = iter(table.points), {}
-    replaced: dict[str, None] = {}
-    for source, count in zip(sources, table.rows_in_run, strict=True):
-        own: Hparams = {}
-        for _ in range(count):
-            for name, value in sorted(next(records).items()):
-                if repr(own.get(name, value)) != repr(value):
-                    replaced[f"{name!r} in {source.name!r}"] = None
-                own[name] = value
-        if own:
-            found[source.parts] = own
-    if replaced:
-        names = some(replaced, len(replaced))
-        omissions.add(f"Of a hyperparameter with several values, the last is shown: {names}.")
-    return found
 
 
 def _has_values(directory: Directory) -> bool:

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from tallyboard._analysis.report.runs import Hparams, ReportRun
+from tallyboard._analysis.report.hparams import Hparams
+from tallyboard._analysis.report.runs import ReportRun
 from tallyboard._reading.listener import some
 
 _SEED_HPARAM = re.compile(r"((?<![a-z])|random|manual)seed$|random_?state$", re.IGNORECASE)
@@ -117,7 +118,7 @@ def _label(hparams: Hparams, names: Iterable[str]) -> str:
 def _names(groups: list[list[int]], runs: list[ReportRun]) -> list[str]:
     """What the runs' names share, or else the hyperparameters that tell the groups apart."""
     firsts = [runs[group[0]] for group in groups]
-    settings = [_settings(run) for run in firsts]
+    settings = [_settings(run) for run in firsts if run.hparams]
     common = frozenset.intersection(*settings) if settings else frozenset()
     varying = sorted({name for each in settings for name, _ in each - common})
     is_short = len(varying) <= _MOST_HPARAMS_IN_A_NAME

@@ -7,18 +7,19 @@ import { plot } from "report/plot.js";
 import { whole } from "report/words.js";
 
 export function comparisonSection(comparison) {
-  const { verdict, headline, text, points } = comparison;
+  const { verdict, headline, hint, text, points } = comparison;
   const mood = verdict === "different" ? "alarming" : "calm";
   return element(
     "section",
     { id: "comparison", ariaLabel: "Comparison" },
     element(`div.${mood}`, {}, element("h2", {}, headline)),
+    hint && element("p.hint", {}, hint),
     points.length && errorCard(comparison),
     element("pre.card", {}, text),
   );
 }
 
-function errorCard({ verdict, points: given, index, isCurve }) {
+function errorCard({ verdict, name, points: given, index, isCurve }) {
   const jump = verdict === "different" ? index : null;
   const points = given.map((point, i) => {
     // JSON has no infinity, so these may come as text.
@@ -29,16 +30,16 @@ function errorCard({ verdict, points: given, index, isCurve }) {
     return { ...point, error, limit, standing };
   });
   const title = isCurve
-    ? `Relative difference of ${points[0].label}`
+    ? `Relative difference of ${name}`
     : `Relative error at step ${whole(points[0].step)}, in the order of computation`;
   const entry = ([colour, label]) => element("span", {}, swatch(colour), label);
-  const used = Object.keys(STANDINGS).filter((name) => points.some((p) => p.standing === name));
+  const used = Object.keys(STANDINGS).filter((each) => points.some((p) => p.standing === each));
   const shade = ["var(--border)", "what rounding would explain"];
   return element(
     "div.card.errors",
     {},
     element("h3", {}, title),
     plot(title, (width) => errorFigure(points, index, isCurve, width)),
-    element("p.key", {}, used.map((name) => entry(STANDINGS[name])), entry(shade)),
+    element("p.key", {}, used.map((each) => entry(STANDINGS[each])), entry(shade)),
   );
 }

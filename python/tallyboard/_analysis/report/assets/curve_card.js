@@ -12,7 +12,7 @@ follow(() => document.querySelectorAll(".curve .plot").forEach(redraw));
 export function curveCard(chart, isLeading = false) {
   const key = element("p.key");
   const drawing = plot(chart.title, async () => {
-    const figure = await curveFigure(chart, isLeading);
+    const figure = await curveFigure(chart);
     const hasKey = chart.metrics.length > 1 || chart.metrics[0].label !== chart.title;
     const samples = hasKey ? chart.metrics.map((metric) => sample(chart, metric)) : [];
     fill(key, samples, element("span.remark", {}, figure.remarks.join(" · ")));

@@ -2,7 +2,7 @@
 
 import { smoothed } from "report/averages.js";
 import { runs } from "report/contents.js";
-import { pointsOf } from "report/curves.js";
+import { leading, pointsOf } from "report/curves.js";
 import { axisTitle, themed } from "report/plot.js";
 import { crossTrace, groupTraces, isDrawable, runTraces } from "report/traces.js";
 import { colour, view } from "report/view.js";
@@ -25,7 +25,7 @@ export function metricStyle(chart, metric) {
 }
 
 /** Besides `data` and `layout`, it gives `remarks` on what the picture alone does not tell. */
-export async function curveFigure(chart, marksWarnings) {
+export async function curveFigure(chart) {
   const bundles = await bundlesOf(chart);
   const all = bundles.flatMap((bundle) => bundle.lines);
   const unit = unitOf(all);
@@ -48,7 +48,7 @@ export async function curveFigure(chart, marksWarnings) {
     xaxis: { title: axisTitle(unit.name), exponentformat: "B", minexponent: 4 },
     yaxis: { type: isLog ? "log" : "linear", domain: [0, crosses.length ? 0.91 : 1], nticks: 7 },
     yaxis2: crossAxis(crosses.length > 0),
-    ...(view.axis === "steps" && warningMarks(chart, bundles, marksWarnings)),
+    ...(view.axis === "steps" && warningMarks(chart, bundles)),
   };
   return { data: [...data, ...crosses], layout, remarks: remarksOn(all, isLog) };
 }
@@ -93,25 +93,31 @@ function crossAxis(visible) {
   return { visible, ...strip, ...ticks, showgrid: false, zeroline: false };
 }
 
-/** A line at the step of each warning, on a leading chart or on the warning's own. */
-function warningMarks(chart, bundles, marksAll) {
+/** A line at the step of a warning, on the first chart or on the warning's own. */
+function warningMarks(chart, bundles) {
   const isAbout = ({ subject }) => chart.metrics.some((metric) => metric.tag === subject);
-  const series = new Set(bundles.map((bundle) => bundle.series));
-  const found = [...series].flatMap((each) => each.warnings).filter((w) => marksAll || isAbout(w));
+  const isAlone = view.series.length === 1;
+  const found = [...new Set(bundles.map((bundle) => bundle.series))].flatMap((series) => {
+    const own = series.warnings.filter((warning) => chart === leading[0] || isAbout(warning));
+    const where = isAlone ? "" : ` in ${shortened(series.name, 24)}`;
+    const marks = own.map(({ step, check }) => ({ step, label: check + where }));
+    // Among several series, each gets only its first, or the labels would cover the curves.
+    return marks.sort((a, b) => a.step - b.step).slice(0, isAlone ? undefined : 1);
+  });
   const marked = found.sort((a, b) => a.step - b.step).slice(0, MOST_MARKED_WARNINGS);
   const line = { color: themed("alarm"), width: 1, dash: "dot" };
   const shapes = marked.map(({ step }) => {
     return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };
   });
   const last = Math.max(...bundles.flatMap(({ lines }) => lines.map((each) => each.lastStep)));
-  const annotations = marked.map(({ step, check, run }, i) => ({
+  const annotations = marked.map(({ step, label }, i) => ({
     x: step,
     y: 0.9,
     yref: "paper",
     yshift: -8 - 17 * i,
     xanchor: step > last / 2 ? "right" : "left",
     showarrow: false,
-    text: plain(runs.length > 1 ? `${check} in ${shortened(runs[run].name, 24)}` : check),
+    text: plain(label),
     font: { color: themed("alarm") },
     bgcolor: themed("alarm-surface"),
   }));

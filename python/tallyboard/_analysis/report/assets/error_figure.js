@@ -18,9 +18,11 @@ export function errorFigure(given, index, isCurve, width) {
   const margin = Math.max((last - first) / 50, 0.5);
   const range = [first - margin, last + margin];
   const judged = points.filter((point) => point.standing !== "after");
+  const limits = judged.map((point) => height(point.limit));
+  const end = judged.at(-1).x + (isCurve ? margin : 0.5);
   const allowed = {
-    x: [first, ...judged.map((point) => point.x), judged.at(-1).x],
-    y: [yaxis.range[0], ...judged.map((point) => height(point.limit)), yaxis.range[0]],
+    x: [range[0], range[0], ...judged.map((point) => point.x), end, end],
+    y: [yaxis.range[0], limits.at(0), ...limits, limits.at(-1), yaxis.range[0]],
     mode: "lines",
     line: { color: themed("border"), width: 1, shape: "hvh" },
     fill: "toself",
@@ -102,9 +104,12 @@ function hoverText({ label, step, error, limit, remark, standing }) {
 function mark({ x, y, label, error, remark, standing }, [left, right], [bottom, top], width) {
   const isAlarm = standing === "beyond";
   const name = abridged(label, Math.floor((width - 100) / 9));
-  const amount = Number.isFinite(error) ? `error ${number(error, 2)}` : shortened(remark, 40);
+  const room = Math.floor((width - 100) / 8);
+  const facts = [Number.isFinite(error) && `error ${number(error, 2)}`, remark].filter(Boolean);
+  const amount = facts.join(": ").length <= room ? facts.join(": ") : shortened(facts[0], room);
   // The label stands above its point, as far as it then stays within the chart.
-  const inset = Math.min((4.5 * name.length + 20) / (width - 100), 0.5) * (right - left);
+  const letters = Math.max(name.length, amount.length);
+  const inset = Math.min((4.5 * letters + 20) / (width - 100), 0.5) * (right - left);
   return {
     x,
     y,

@@ -51,7 +51,7 @@ export function gallerySection() {
   const box = element("input", { type: "search", placeholder, ariaLabel: "Search tags" });
   box.oninput = () => search(box.value);
   const bar = element("div.search", {}, element("div", {}, box, count), legend());
-  const gallery = section("charts", "All charts", bar, prefixes(search), cards, end);
+  const gallery = section("charts", "Charts", bar, prefixes(search), cards, end);
   search("");
   return gallery;
 }

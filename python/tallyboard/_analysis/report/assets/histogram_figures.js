@@ -58,7 +58,7 @@ export function quantileFigure(layers) {
       mode: "lines",
       fill: "toself",
       fillcolor: translucent(colour, opacity),
-      line: { width: x.length > 1 ? 0 : 8, color: translucent(colour, opacity) },
+      line: { width: x.length > 1 ? 0.7 : 8, color: translucent(colour, 0.4) },
       hoverinfo: "skip",
     });
     const median = {

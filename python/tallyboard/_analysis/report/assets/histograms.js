@@ -10,6 +10,9 @@ import { discard, plot } from "report/plot.js";
 import { colour } from "report/view.js";
 import { whole } from "report/words.js";
 
+const PRECISION = "Only the extremes are exact. An outlier can widen a log's buckets, and one " +
+  "wide bucket is drawn as a flat top.";
+
 // The overlaid directory stays chosen from one layer to the next.
 let overlaidBlock;
 
@@ -53,6 +56,7 @@ export function histogramPanel(tag, firstSource, offersRuns = false) {
       element("div.choices", {}, menus, key(shown)),
       figure("Histograms over time, of the middle 99% of the values", ridgeFigure),
       figure("Median, with the middle 50%, 90% and 100% of the values", quantileFigure),
+      element("p.key.muted", {}, PRECISION),
     );
   };
   render(firstSource);

@@ -27,11 +27,19 @@ export function byValue(rows, nature) {
   return { z, ...sequential(low, high), tickvals, ticktext };
 }
 
+/** The median of the first few values, so that one odd batch does not colour a whole row. */
+function startOf(values) {
+  const count = values.length >= 15 ? 5 : values.length >= 9 ? 3 : 1;
+  return values.slice(0, count).sort((a, b) => a - b)[(count - 1) / 2];
+}
+
 function byFactor(rows) {
   const z = rows.map((row) => {
-    const first = row.find((value) => value > 0 && Number.isFinite(value));
-    const factor = (value, i) => (value === 0 && !(row.indexOf(first) < i) ? 1 : value / first);
-    return row.map((value, i) => (first ? Math.log10(factor(value, i)) : value * 0));
+    const isSize = (value) => value > 0 && Number.isFinite(value);
+    const [start, first] = [startOf(row.filter(isSize)), row.findIndex(isSize)];
+    // A layer that starts at zero has not fallen to it.
+    const factor = (value, i) => (value === 0 && i < first ? 1 : value / start);
+    return row.map((value, i) => (start ? Math.log10(factor(value, i)) : value * 0));
   });
   // A factor of two stays pale, and one of a thousand or more has the full colour.
   const limit = Math.min(Math.ceil(largest(finiteIn(z), 1)), 3);
@@ -44,8 +52,8 @@ function byFactor(rows) {
 
 function byDifference(rows) {
   const z = rows.map((row) => {
-    const first = row.find(Number.isFinite);
-    return row.map((value) => value - first);
+    const start = startOf(row.filter(Number.isFinite));
+    return row.map((value) => value - start);
   });
   return { z, ...diverging(largest(finiteIn(z), 0.5)), tickformat: "+.0%" };
 }

@@ -20,7 +20,7 @@ const MEASURES = new Map([
   ["update_ratio", ["update ratio", "size"]],
   ["dead_share", ["share of dead channels", "share"]],
   ["zero_share", ["share of zeros", "share"]],
-  ["outlier_ratio", ["highest channel over a usual one", "size"]],
+  ["outlier_ratio", ["highest channel over typical", "size"]],
   ["unchanged_share", ["share that a step left unchanged", "share"]],
   ["not_finite", ["NaN and infinite values"]],
   ["norm", ["norm", "size"]],

@@ -7,7 +7,7 @@ import { axisTitle, themed } from "report/plot.js";
 import { abridged, number, plain, shortened, whole } from "report/words.js";
 
 const LINE_HEIGHT = 14;
-const MARGINS = 80;
+const MARGINS = 88;
 
 export function mapHeight(map) {
   return MARGINS + Math.min(60 * map.tensors.length, 480);
@@ -41,7 +41,7 @@ export async function layerFigure({ map, measure, row, showsChange, zoom }, mark
   const outline = { color: themed("text"), width: 1 };
   const frame = { type: "rect", xref: "paper", x0: 0, x1: 1, y0: row - 0.5, y1: row + 0.5 };
   const layout = {
-    margin: { l: 40, r: 12, t: 36, b: 40 },
+    margin: { l: 40, r: 12, t: 44, b: 40 },
     xaxis: { title: axisTitle("step"), showgrid: false, range: zoom.steps, ...stepTicks(map) },
     yaxis: { range: shown, showgrid: false, ...layerTicks(map, row, shown, width) },
     shapes: [{ ...frame, line: outline }],
@@ -53,7 +53,7 @@ export async function layerFigure({ map, measure, row, showsChange, zoom }, mark
 function colourBar(width) {
   const place = { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" };
   const size = { len: Math.min(500 / width, 1), thickness: 8 };
-  return { ...place, ...size, ypad: 2, outlinewidth: 0, tickangle: 0 };
+  return { ...place, ...size, ypad: 8, outlinewidth: 0, tickangle: 0 };
 }
 
 async function rowsOf(map, measure) {

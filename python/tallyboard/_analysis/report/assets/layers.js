@@ -108,7 +108,7 @@ async function figure(width) {
     element(
       "span.remark",
       {},
-      isChange && "Colour is the change since each layer's first step. ",
+      isChange && "Colour is the change since each layer's first steps. ",
       "Click a layer for its histograms, and drag to zoom.",
     ),
   );

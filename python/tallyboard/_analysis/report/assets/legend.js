@@ -12,7 +12,9 @@ export function legend() {
     const { series } = view;
     const shown = series.filter((each) => each.isShown);
     const listed = series.length > MOST_ENTRIES ? shown.slice(0, MOST_ENTRIES) : series;
-    const rest = `${whole(shown.length)} of ${whole(series.length)} are drawn: choose in the table`;
+    const rest = shown.length < series.length
+      ? `${whole(shown.length)} of ${whole(series.length)} are drawn: choose in the table`
+      : `and ${whole(series.length - listed.length)} more in the table`;
     const link = listed.length < series.length && element("a", { href: "#runs" }, rest);
     fill(list, series.length > 1 && listed.map(entry), link);
   });

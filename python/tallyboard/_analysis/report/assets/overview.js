@@ -29,11 +29,18 @@ export function overviewSection() {
 function best() {
   const line = element("p.best");
   follow(() => {
-    const [first] = view.series.toSorted((a, b) => a.loss - b.loss || 0);
-    if (view.series.length < 2 || !Number.isFinite(first.loss)) return fill(line);
+    const [first, ...others] = view.series
+      .filter((series) => lastOf(rankingMetric, series.runs))
+      .sort((a, b) => a.loss - b.loss || 0);
+    if (!others.length || !Number.isFinite(first.loss)) return fill(line);
     const name = element("strong", {}, swatch(first.colour), first.name);
-    const value = lastValue(lastOf(rankingMetric, first.runs));
-    fill(line, `Lowest last ${rankingMetric.name}: `, name, " with ", value);
+    const last = lastOf(rankingMetric, first.runs);
+    const value = element("span.value", {}, lastValue(last));
+    // Seeds alone could explain such a lead.
+    const close = others.filter((other) => other.loss - first.loss <= last.deviation);
+    const rivals = close.length === 1 ? `${close[0].name} is` : `${close.length} others are`;
+    const doubt = close.length && element("span.muted", {}, ` (${rivals} within that spread)`);
+    fill(line, `Lowest last ${rankingMetric.name}: `, name, " with ", value, doubt);
   });
   return line;
 }

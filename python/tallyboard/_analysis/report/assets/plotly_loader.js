@@ -11,23 +11,7 @@ export const plotlyLoaded = new Promise((resolve, reject) => {
   const source = document.getElementById("plotly").textContent;
   const script = document.createElement("script");
   script.src = URL.createObjectURL(new Blob([HINT, source], { type: "text/javascript" }));
-  const restore = withoutEmptyStackTraces();
-  script.onload = () => {
-    restore();
-    resolve(globalThis.Plotly);
-  };
+  script.onload = () => resolve(globalThis.Plotly);
   script.onerror = reject;
   document.head.append(script);
 });
-
-/**
- * While it starts, plotly makes an `Error` with no message, and never throws it. If developer tools
- * or a test driver are attached, its stack trace makes Chromium parse all of plotly three more times.
- */
-function withoutEmptyStackTraces() {
-  const original = Error;
-  const construct = (target, given, kind) =>
-    given.length ? Reflect.construct(target, given, kind) : Object.create(kind.prototype);
-  globalThis.Error = new Proxy(original, { construct });
-  return () => Object.assign(globalThis, { Error: original });
-}

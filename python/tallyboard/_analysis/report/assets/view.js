@@ -9,7 +9,8 @@ const COLOURS = [
   ...["#17a8c4", "#9a6b3f", "#8aa514", "#6b7a90", "#d4ac0d"],
 ];
 // More than these in one chart are slow to draw, and cannot be told apart.
-const MOST_SHOWN_AT_FIRST = 30;
+const MOST_SHOWN_AT_FIRST = 20;
+const MOST_WARNED_AT_FIRST = 3;
 const listeners = [];
 
 export const canGroup = contents.groups.some((group) => group.runs.length > 1);
@@ -60,8 +61,9 @@ function seriesOf(isGrouped) {
     loss: lastLoss(group),
   }));
   const best = series.toSorted((a, b) => a.loss - b.loss || 0);
-  const warned = series.filter((each) => each.warnings.length).slice(0, MOST_SHOWN_AT_FIRST / 3);
-  const shown = new Set([...new Set([...warned, ...best])].slice(0, MOST_SHOWN_AT_FIRST));
+  const warned = series.filter((each) => each.warnings.length).slice(0, MOST_WARNED_AT_FIRST);
+  const count = series.length > MOST_SHOWN_AT_FIRST ? COLOURS.length : series.length;
+  const shown = new Set([...new Set([...warned, ...best])].slice(0, count));
   series.sort((a, b) => shown.has(b) - shown.has(a) || byName(a.name, b.name));
   return series.map((each, i) => ({ ...each, colour: colour(i), isShown: shown.has(each) }));
 }
