@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
 
 .PHONY: build demo test test-slow test-frameworks test-report test-browser test-installs test-platforms
-.PHONY: test-versions test-older-torch test-deepspeed bench-gpu fuzz
+.PHONY: report-picture test-versions test-older-torch test-deepspeed bench-gpu fuzz
 .PHONY: test-benches test-rclone test-oldest-rust lint lint-workflows format bench scoreboard sweep faults soak wheel lock
 
 build: .venv/has-build
@@ -62,6 +62,9 @@ test-oldest-rust: target/rust-$(OLDEST_RUST) $(BIN)/uv
 
 test-report: build .venv/has-test .venv/has-browser
 	$(BIN)/pytest -m browser tests/report
+
+report-picture: build .venv/has-test .venv/has-frameworks .venv/has-browser
+	$(BIN)/python scripts/report_picture.py
 
 test-browser: build .venv/has-test .venv/has-frameworks .venv/has-browser
 	$(BIN)/pytest -m browser

@@ -120,6 +120,7 @@ function styled(layout) {
     ticklabelstandoff: 3,
     automargin: true,
     exponentformat: "e",
+    minorloglabels: "complete",
   };
   return {
     font: { family: themed("font"), size: 11, color: themed("muted") },
