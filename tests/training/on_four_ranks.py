@@ -28,6 +28,7 @@ from tallyboard.distributed import histograms
 from tallyboard.training import Monitor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.inspected import assert_inspections_change_nothing
 from support.watching import NESTEROV, Technique, assert_harmless_and_true, logged, lost_shares
 
 CHECKS = []
@@ -210,6 +211,7 @@ def train(model, directory, **options):
     """Four steps in which all ranks see the same data, so that any wrapper trains alike."""
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     intervals = {"summary_interval": 2, "distribution_interval": 2}
+    options["skip"] = "ranks-share-data"
     with Monitor(directory, model, optimizer, **intervals, **options) as monitor:
         for step in range(4):
             loss = model(torch.randn(5, 6)).square().mean()
@@ -256,6 +258,20 @@ def watching_changes_nothing_under_fsdp2(directory):
     assert_harmless_and_true(directory / "harmless fsdp", Technique(wrap=wrap))
     technique = Technique(wrap=wrap, closure="keyword", optimizer=NESTEROV)
     assert_harmless_and_true(directory / "harmless fsdp closure", technique, announces=True)
+
+
+@check
+def the_checks_for_mistakes_change_nothing(directory):
+    def sharded(model):
+        for part in (model.first, model.block, model):
+            fully_shard(part, mesh=line())
+        return model
+
+    def replicated(model):
+        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+    assert_inspections_change_nothing(directory / "inspected fsdp", sharded)
+    assert_inspections_change_nothing(directory / "inspected ddp", replicated)
 
 
 @check
