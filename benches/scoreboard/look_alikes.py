@@ -72,7 +72,7 @@ def another_optimizer_that_steps_rarely_and_is_not_given(directory):
     train(directory, task, after=after)
 
 
-@program()
+@program("never-stepped")
 def another_optimizer_that_is_not_given_and_has_yet_to_step(directory):
     task = Images()
     task.optimizer = task.optimize(task.model[1:].parameters())
@@ -91,6 +91,42 @@ def updates_by_hand_beside_an_optimizer(directory):
             parameter.grad.data.zero_()
 
     train(directory, task, after=after)
+
+
+@program("never-stepped")
+def another_optimizer_that_starts_late(directory):
+    task = Text()
+    task.optimizer = task.optimize(task.model[1:].parameters())
+    late = task.optimize(task.model.body.parameters())
+
+    def after(_, step):
+        if step > 205:
+            late.step()
+        late.zero_grad()
+
+    train(directory, task, after=after, optimizer=[task.optimizer, late])
+
+
+@program()
+def an_optimizer_that_needs_no_gradients(directory):
+    class RandomSearch(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure):
+            weights = self.param_groups[0]["params"]
+            before, loss = nn.utils.parameters_to_vector(weights), closure()
+            nn.utils.vector_to_parameters(before + torch.randn_like(before) / 100, weights)
+            if closure() > loss:
+                nn.utils.vector_to_parameters(before, weights)
+            return loss
+
+    task = Images()
+    task.optimizer = RandomSearch(task.model.parameters(), {"lr": 0.01})
+    train(
+        directory,
+        task,
+        lambda _: task.optimizer.step(task.loss),
+        skip=["gradient_norms", "batch_size"],
+    )
 
 
 @program()

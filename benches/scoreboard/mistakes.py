@@ -107,6 +107,23 @@ def features_rounded(directory, task):
     train(directory, task)
 
 
+@named("no-gradient", "head", [Images])
+def no_backward(directory, task):
+    def step(_):
+        loss = task.loss()
+        task.optimizer.step()
+        return loss
+
+    train(directory, task, step)
+
+
+@named("no-gradient", "head", [Text])
+def loss_cut_from_its_graph(directory, task):
+    loss = task.loss
+    task.loss = lambda: torch.tensor(loss().item(), requires_grad=True)
+    train(directory, task, steps=40)
+
+
 @named("never-stepped")
 def no_step(directory, task):
     def step(_):

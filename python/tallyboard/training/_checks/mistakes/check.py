@@ -12,6 +12,8 @@ class Verdict(NamedTuple):
 
     subject: str
     message: str
+    # For a check that usually warns, if what it has seen this time may be intended.
+    is_note: bool = False
 
 
 class Check:

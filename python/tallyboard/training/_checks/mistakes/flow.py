@@ -13,6 +13,8 @@ _EXPERT = re.compile(r"(.*experts)\.([^.]+)")
 # A gradient behind a layer that starts at zero, as in LoRA, is zero for the first few steps.
 _ZEROS_BEFORE_TRACING = 4
 _MOST_TRACES = 3
+# A program may step without gradients once, to wind its scheduler forward.
+_EMPTY_STEPS = 4
 # An expert is starved if it gets less than this part of an even share, and that is so many rows.
 _STARVED, _LEAST_EVEN_SHARE = 0.02, 50
 _STEPS_FOR_A_NOTE = 3
@@ -125,12 +127,16 @@ class _OfFlow(Check):
 
 
 class NoGradient(_OfFlow):
-    """A stray `detach`, or reentrant checkpointing behind frozen layers."""
+    """A stray `detach`, reentrant checkpointing behind frozen layers, or no `backward`."""
 
     name = "no-gradient"
+    _batches_with_a_step = 0
 
     def see_values(self, seen: Inspection) -> Verdict | None:
         history, flow = self.history, self._flow
+        self._batches_with_a_step += bool(seen.steps)
+        if not (history.with_gradient or history.is_training):
+            return self._of_the_whole_model() if seen.is_thorough else None
         if not (seen.is_thorough and flow.feeding and history.is_training):
             return None
         set_aside = history.set_aside()
@@ -161,6 +167,19 @@ class NoGradient(_OfFlow):
             f"from their output, but they have had {what} for {min(map(self._dead_for, names))} "
             f"steps. They learn nothing. {fix}. If they are meant to stay as they are, call "
             "requires_grad_(False) on them",
+        )
+
+    def _of_the_whole_model(self) -> Verdict | None:
+        history = self.history
+        names = [name for name in history.trainable() if name in history.stepped]
+        steps = history.still_for(names)
+        if steps < history.patience or self._batches_with_a_step < _EMPTY_STEPS:
+            return None
+        return Verdict(
+            subject(history.by_layer(names)),
+            f"the optimizer steps, but none of its {len(names)} parameters has had a gradient or "
+            f"has changed in {steps} steps. The model learns nothing. Call loss.backward() before "
+            "step(), and look for a detach(), .item() or torch.tensor() on the way to the loss",
         )
 
     def _dead_for(self, name: str) -> int:

@@ -15,11 +15,14 @@ class History:
         self.parameters: dict[str, Parameter] = {}
         self.optimizers: list[Optimizer] = []
         self.optimized: set[str] = set()
+        # Those of an optimizer that has been seen to step.
+        self.stepped: set[str] = set()
         self.with_gradient: set[str] = set()
         self.with_nonzero_gradient: set[str] = set()
         self.moved: set[str] = set()
         self.has_backward = self.has_step = self.has_step_with_gradients = False
         self.is_over = False
+        self._stepping: set[int] = set()
         # For each parameter: its first checksum, and the first and the last age that had it.
         self._checksums: dict[str, tuple[float, int, int]] = {}
 
@@ -37,8 +40,11 @@ class History:
         """Takes in all that needs no value."""
         if seen.parameters:
             self.parameters, self.optimizers = seen.parameters, seen.optimizers
-        for optimizer in seen.optimizers:
+        self._stepping.update(step.optimizer for step in seen.steps)
+        for optimizer in self.optimizers if seen.is_thorough else ():
             self.optimized |= optimizer.parameters
+            if optimizer.key in self._stepping:
+                self.stepped |= optimizer.parameters
         for backward in seen.backwards:
             if backward.gradients is not None:
                 self.with_gradient |= backward.gradients.reached | backward.gradients.present
@@ -70,9 +76,9 @@ class History:
 
     def in_doubt(self) -> list[str]:
         """The parameters for which only a checksum can tell whether they train."""
-        if not self.with_gradient:
+        if not (self.with_gradient or self.stepped):
             return []
-        trained = self.optimized & self.with_gradient if self.has_step_with_gradients else set()
+        trained = self.stepped & self.with_gradient if self.has_step_with_gradients else set()
         return [name for name in self.trainable() if name not in trained and name not in self.moved]
 
     def strays(self, age: int) -> list[str]:

@@ -29,6 +29,7 @@ class TrainedInEvalMode(Check):
                 "model",
                 f"the whole model has been in eval mode for all {self._steps} steps so far, as "
                 f"from_pretrained leaves it. {effect}. Unless that is meant, call model.train()",
+                is_note=True,
             )
         if self._steps >= _STEPS_IN_EVAL_MODE:
             return Verdict(

@@ -90,12 +90,11 @@ class Mistakes:
         for check in [*self._checks]:
             if (verdict := ask(check)) is None:
                 continue
-            name, is_note = check.name, check.name in MISTAKE_NOTES
+            name, is_note = check.name, verdict.is_note or check.name in MISTAKE_NOTES
             self._checks.remove(check)
-            if check is self._eval_mode:
-                is_note = not self._eval_mode.has_left_training_mode
             if self.found.isdisjoint(_CAUSES.get(name, ())):
-                self.found.add(name)
+                if not is_note:
+                    self.found.add(name)
                 message = f"{name} at step {seen.step}: {verdict.message}"
                 level = NOTE if is_note else WARNING
                 findings.append(Finding(name, level, verdict.subject, seen.step, message))

@@ -99,6 +99,8 @@ class NeverStepped(Check):
 
     def see_values(self, seen: Inspection) -> Verdict | None:
         history = self.history
+        if history.has_step_with_gradients:
+            return self._of_an_idle_optimizer() if seen.is_thorough else None
         self._has_foreign_step |= seen.has_foreign_step
         # What trains may be outside the model, such as a prompt or an image.
         if history.has_step or history.moved or (self._has_foreign_step and not history.optimized):
@@ -120,6 +122,21 @@ class NeverStepped(Check):
             f"{len(names)} parameters get gradients, which {fate}, but no optimizer has stepped "
             f"and no weight has changed in {steps} steps. The model learns nothing. Call "
             "optimizer.step() after backward()",
+        )
+
+    def _of_an_idle_optimizer(self) -> Verdict | None:
+        """Beside an optimizer that works, another may step rarely, or start late."""
+        history = self.history
+        waiting = (history.optimized - history.stepped) & history.with_nonzero_gradient
+        names = [name for name in history.trainable() if name in waiting]
+        if (steps := history.still_for(names)) < history.patience:
+            return None
+        return Verdict(
+            subject(layers := history.by_layer(names)),
+            f"the layers {quoted(layers)} ({history.share_of(names)}) get gradients, but their "
+            f"optimizer has not changed them in {steps} steps, while another one steps. Unless "
+            "they are meant to start later, call its step() too",
+            is_note=True,
         )
 
 
