@@ -96,6 +96,7 @@ class Mistakes:
                 if not is_note:
                     self.found.add(name)
                 message = f"{name} at step {seen.step}: {verdict.message}"
-                level = NOTE if is_note else WARNING
-                findings.append(Finding(name, level, verdict.subject, seen.step, message))
+                findings.append(
+                    Finding(name, NOTE if is_note else WARNING, verdict.subject, seen.step, message)
+                )
         return findings

@@ -22,7 +22,7 @@ def optimized_sets(parameters: Mapping[str, Tensor]) -> Iterator[set[str]]:
         yield {name for name, parameter in parameters.items() if id(parameter) in held}
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: type[object]) -> Iterator[type]:
     yield kind
-    for subclass in type.__subclasses__(kind):
+    for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)

@@ -46,6 +46,15 @@ class StepFollower(StepHooks, Probe):
         self._had_state = True
         self._forget_gradients()
 
+    def _forget_gradients(self) -> None:
+        self._before: list[Later] = []
+        self._filled: Later | None = None
+        self._unscaling: Unscaling | None = None
+        self._used: list[Tensor] = []
+        self._total: Later = lambda: math.nan
+        self._is_as_left = False
+        self._samples: list[tuple[Tensor, Tensor, Tensor]] = []
+
     def before_backward(self) -> None:
         """Notes what the backward pass will add to."""
         self.look_at_leftover()
@@ -120,15 +129,6 @@ class StepFollower(StepHooks, Probe):
         self._forget_gradients()
         self._left = self._norm(), self._identities()
         self._held = [(p.grad, p.grad._version) for p in self._witnesses if p.grad is not None]
-
-    def _forget_gradients(self) -> None:
-        self._before: list[Later] = []
-        self._filled: Later | None = None
-        self._unscaling: Unscaling | None = None
-        self._used: list[Tensor] = []
-        self._total: Later = lambda: math.nan
-        self._is_as_left = False
-        self._samples: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def _norm(self) -> Later:
         return values.joint_norm(self._seen, [p.grad for p in self._witnesses])
