@@ -204,6 +204,55 @@ def without_any_module():
     return Trained([weight.detach()], {"loss": losses}, ())
 
 
+def stepping_within_backward():
+    model, losses = network(), []
+    optimizers = {p: torch.optim.Adam([p], 1e-3) for p in model.parameters()}
+
+    def step(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    for _ in range(STEPS):
+        (loss := loss_of(model)).backward()
+        losses.append(loss.item())
+    return Trained(weights(model), {"loss": losses})
+
+
+def optimize_an_input(model, steps):
+    optimizer = torch.optim.Adam([image := batch()[0].requires_grad_()], 1e-3)
+    return [descend(optimizer, model(image).square().mean()) for _ in range(steps)]
+
+
+def transferring_a_style():
+    model = nn.Linear(4, 3)
+    losses = optimize_an_input(model, 25) + optimize_an_input(model, 3)
+    return Trained(weights(model), {"loss": losses}, ())
+
+
+def attacked_between_epochs():
+    optimizer, losses = adam(model := network()), []
+    for _ in range(2):
+        losses += fit(model.train(), optimizer, 3)
+        optimize_an_input(model.eval(), 12)
+    return Trained(weights(model), {"loss": losses})
+
+
+def with_a_new_optimizer_for_each_step():
+    model = network()
+    losses = [fit(model, adam(model), 1)[0] for _ in range(STEPS)]
+    return Trained(weights(model), {"loss": losses})
+
+
+def with_a_teacher_that_gets_gradients():
+    teacher, optimizer, losses = network().eval(), adam(student := network()), []
+    for _ in range(STEPS):
+        inputs = batch()[0]
+        losses.append(descend(optimizer, mse_loss(student(inputs), teacher(inputs))))
+    return Trained(weights(student), {"loss": losses}, ("student.3.bias",))
+
+
 class _Maker(nn.Module):
     def __init__(self):
         super().__init__()
@@ -338,6 +387,11 @@ LOOPS = [
     by_hand,
     by_hand_with_accumulation,
     without_any_module,
+    stepping_within_backward,
+    transferring_a_style,
+    attacked_between_epochs,
+    with_a_new_optimizer_for_each_step,
+    with_a_teacher_that_gets_gradients,
     gan,
     with_an_actor_that_steps_rarely,
     with_teachers,

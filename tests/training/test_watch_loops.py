@@ -40,7 +40,9 @@ def assert_same_and_logged(loop, directory, **options):
 
 @pytest.mark.parametrize("loop", unaware.LOOPS)
 def test_a_loop_computes_the_same_and_has_its_losses_logged(loop, tmp_path, capsys):
-    assert_same_and_logged(loop, tmp_path)
+    _, summary = assert_same_and_logged(loop, tmp_path)
+    remarks = [line for line in summary if line.startswith("  (")]
+    assert len(remarks) == (loop is unaware.with_a_new_model_for_each_task), remarks
     assert not capsys.readouterr().err
 
 

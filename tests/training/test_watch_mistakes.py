@@ -127,6 +127,22 @@ def test_the_command_names_a_mistake_in_the_wiring(check, program, tmp_path):
     assert warnings_in(summary) == [check]
 
 
+@pytest.mark.parametrize("clearing_interval", [1, 10, None])
+def test_updates_by_hand_must_clear_their_gradients(clearing_interval, tmp_path):
+    warning = nullcontext() if clearing_interval else pytest.warns(TallyboardWarning)
+    with warning, watched(tmp_path) as summary:
+        model = network()
+        for number in range(1, 51):
+            loss_of(model).backward()
+            if number % (clearing_interval or 1) == 0:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                for parameter in model.parameters():
+                    parameter.data -= 0.01 * parameter.grad
+                if clearing_interval:
+                    model.zero_grad(set_to_none=False)
+    assert warnings_in(summary) == ([] if clearing_interval else ["gradients-not-cleared"])
+
+
 def test_steps_end_a_loop_that_never_steps(tmp_path):
     with pytest.warns(TallyboardWarning), watched(tmp_path, steps=5) as summary:  # noqa: SIM117
         with pytest.raises(SystemExit):

@@ -70,7 +70,8 @@ class StepCounter:
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
         """Looks at these parameters from now on, to see gradients cleared and weights move."""
-        self._witnesses, self._weights, self._versions = Witnesses(parameters), None, []
+        self._witnesses, self._versions = Witnesses(parameters), []
+        self._weights = None if self._weights is None else self._witnesses.values()
 
     def begin(self) -> None:
         """Takes a sign of training, such as a forward pass with gradients."""
@@ -83,6 +84,8 @@ class StepCounter:
         """Takes a backward pass."""
         self.begin()
         self._running = Pass(loss, samples)
+        if not self._has_optimizer_stepped:  # A hook may update the weights within the pass.
+            self._weights = self._witnesses.values()
         before, self._versions = self._versions, self._witnesses.gradient_versions()
         # As after a bad batch or an adversarial example. L-BFGS only tries further weights.
         if _were_cleared(before, self._versions) and not self._has_closure_run:
@@ -100,7 +103,6 @@ class StepCounter:
         self._waiting.append(self._running._replace(is_ours=before != self._versions))
         if self._has_optimizer_stepped:
             return
-        self._weights = self._witnesses.values()
         if self.rounds.optimizers:
             self._since_update.append(self._waiting[-1])
         elif len(self._waiting) == self._passes_per_update:

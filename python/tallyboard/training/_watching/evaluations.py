@@ -9,7 +9,8 @@ from tallyboard.training._monitor import Monitor
 from tallyboard.training._watching.models import frames
 
 _EVALUATING_FUNCTION = re.compile(
-    r"_?(do_|run_)?(eval(uate|uation)?|val(id(ate|ation)?)?|test)(_(one_)?(step|epoch|loop|model))?"
+    r"_?((do|run|get|compute)_)?(eval(uate|uation)?|val(id(ate|ation)?)?|test)"
+    r"(_(one_)?(step|epoch|loop|model|loss|accuracy))?|estimate_loss"
 )
 _LONGEST_PAUSE = 1000
 

@@ -32,6 +32,8 @@ class Outcome:
         self._remarks: dict[str, None] = {}
         self._state: dict[str, Any] = {"steps": 0, "is_final": False}
         self.was_stopped = False
+        # A Monitor may be opened halfway through a step, and then misses its forward pass.
+        self.sees_whole_steps = False
 
     def directory(self) -> str:
         """Where this process logs. Further processes of the same rank get folders of their own."""
@@ -49,6 +51,7 @@ class Outcome:
     def follow(self, monitor: Monitor) -> None:
         """Takes the findings of a Monitor of ours, also those to come."""
         self._findings.append(monitor._findings.so_far)
+        self.sees_whole_steps = False
 
     def follow_own(self, monitor: Monitor, log_dir: Any) -> None:
         """Takes a Monitor that the program has made."""
@@ -98,7 +101,9 @@ class _Remarking(OnceWarner):
         self._outcome = outcome
 
     def warn(self, tag: object, cause: str, message: str) -> None:
-        if tag in _MAY_BE_UNSEEN and "on_batch_end" not in message:
-            self._outcome.remark(f"{tag}: {re.split(r'[.;] ', message)[0]}")
-        elif tag not in (*_MAY_BE_UNSEEN, "batch_size"):
+        if tag not in (*_MAY_BE_UNSEEN, "batch_size"):
             super().warn(tag, cause, message)
+        elif (
+            tag != "batch_size" and "on_batch_end" not in message and self._outcome.sees_whole_steps
+        ):
+            self._outcome.remark(f"{tag}: {re.split(r'[.;] ', message)[0]}")

@@ -15,6 +15,7 @@ from torch import nn
 from tallyboard.training._monitor import Monitor
 from tallyboard.training._watching import passes
 from tallyboard.training._watching.outcome import Outcome
+from tallyboard.training._watching.rounds import held_by
 from tallyboard.training._watching.search import Search
 from tallyboard.training._watching.watcher import DEFAULTS, Watcher
 
@@ -62,6 +63,9 @@ class ProgramWatcher(Watcher):
         self._outcome, self.search = Outcome(settings), Search()
         self._scaler: weakref.ref[Any] | None = None
         self._searches: set[int] = set()
+        # The optimizers that were made after the first step, and have not been counted yet.
+        self._latecomers = weakref.WeakSet[Any]()
+        self._is_side_step = False
         self._is_needed, self._is_ending = True, False
 
     def give_way(self, monitor: Monitor, log_dir: Any) -> None:
@@ -75,9 +79,11 @@ class ProgramWatcher(Watcher):
         if module not in self.members:
             if not self.search.is_new_model(module):
                 return False
+            self.counter.look_for_update()
             self._stop_if_done()
             self._look_for_models(module)
         self.search.see_call(module, self.counter.step)
+        self._expect_new_optimizers()
         return True
 
     def before_backward(self, tensors: Any, scaler: Any) -> None:
@@ -90,8 +96,7 @@ class ProgramWatcher(Watcher):
                 self._look_for_models(None, {*map(id, leaves)})
             if self.root is None:
                 self.counter.follow(leaves)
-        for optimizer in self.search.take_new_optimizers(self.root):
-            self.counter.rounds.expect(optimizer)
+        self._expect_new_optimizers()
         super().before_backward(tensors, scaler)
 
     def after_backward(self) -> None:
@@ -102,12 +107,25 @@ class ProgramWatcher(Watcher):
     def before_step(self, optimizer: Any) -> None:
         self._stop_if_done()
         self.search.add_optimizer(optimizer, is_new=False)
-        if not self._searches:
-            self._look_for_models(None)
+        is_stranger = optimizer in self._latecomers and optimizer not in self._own_optimizers()
+        self._is_side_step = is_stranger and self._is_using_trained_model()
+        if self._is_side_step:
+            return
+        self._latecomers.discard(optimizer)
+        if is_stranger or not self._searches:
+            self._look_for_models(None, held_by(optimizer))
         super().before_step(optimizer)
+
+    def after_step(self, optimizer: Any) -> None:
+        if self._is_side_step:
+            self.counter.skip_step()
+        else:
+            super().after_step(optimizer)
 
     def add_optimizer(self, optimizer: Any) -> None:
         self.search.add_optimizer(optimizer, is_new=True)
+        if self.counter.step and not self.counter.rounds.has_stepped(optimizer):
+            self._latecomers.add(optimizer)
 
     def add_scaler(self, scaler: Any) -> None:
         if scaler.is_enabled():
@@ -127,6 +145,7 @@ class ProgramWatcher(Watcher):
     def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         super().report(step, losses, samples)
         self._outcome.see_step(self.counter.step)
+        self._outcome.sees_whole_steps = bool(losses) and not self.counter.counts_idle_passes
         if len(self._searches) > _MOST_SEARCHES:  # Their models are gone, and they must go too.
             self.counter.rounds.restart(())
 
@@ -135,6 +154,18 @@ class ProgramWatcher(Watcher):
             traceback.print_exception(error, limit=0)
         else:
             super().fail(error)
+
+    def _own_optimizers(self) -> list[Any]:
+        return self.search.optimizers_of(self.root)
+
+    def _expect_new_optimizers(self) -> None:
+        for optimizer in self.search.take_new_optimizers(self.root):
+            self.counter.rounds.expect(optimizer)
+
+    def _is_using_trained_model(self) -> bool:
+        """An optimizer of other tensors then does no training: it may attack or calibrate."""
+        was_trained = any(map(self.counter.rounds.has_stepped, self._own_optimizers()))
+        return was_trained and self.search.has_seen_call_after(self.counter.step)
 
     def _stop_if_done(self) -> None:
         """Comes at the start of the next step, so that the last one has run to its end."""

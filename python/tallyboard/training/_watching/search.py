@@ -54,6 +54,10 @@ class Search:
         """Takes a call of a watched module after `step`."""
         self._calls[module] = step
 
+    def has_seen_call_after(self, step: int) -> bool:
+        """Whether a watched module has been called since `step`."""
+        return step in self._calls.values()
+
     def is_new_model(self, module: nn.Module) -> bool:
         """Whether a module that is called with gradients, and is not watched, should be."""
         if self._has_given_up or not models.is_trainable(module):

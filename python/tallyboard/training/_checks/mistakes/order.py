@@ -51,6 +51,35 @@ class GradientsNotCleared(Check):
         return None
 
 
+class GradientsNotClearedByHand(Check):
+    """The same with no optimizer, where only a change of the weights shows an update."""
+
+    name = GradientsNotCleared.name
+    _filled = 0.0
+    _is_ruled_out = False
+    # The batches since the weights were seen to have moved.
+    _times = 0
+
+    def see_values(self, seen: Inspection) -> Verdict | None:
+        history = self.history
+        self._is_ruled_out |= history.has_step or bool(history.optimizers)
+        trained = history.with_nonzero_gradient
+        has_moved = 2 * len(history.moved & trained) > len(trained)
+        for backward in () if self._is_ruled_out else seen.backwards:
+            self._is_ruled_out |= self._filled != 0 and not 0 < backward.before() <= self._filled
+            self._filled = backward.after()
+        self._times += has_moved and bool(seen.backwards)
+        self.wants_more = has_moved and not self._is_ruled_out
+        if not self.wants_more or self._times <= _TIMES:
+            return None
+        return Verdict(
+            "gradients",
+            "the weights are updated by hand, but the gradients have never been cleared, so each "
+            "backward() adds to those that were already used. Each update then repeats all earlier "
+            "gradients, and training overshoots or diverges. Call model.zero_grad() in each step",
+        )
+
+
 class ClearedBeforeStep(Check):
     """`zero_grad` between backward and the step."""
 

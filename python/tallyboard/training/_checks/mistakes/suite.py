@@ -36,6 +36,7 @@ class Mistakes:
             wiring.HiddenParameter(history),
             order.ClearedBeforeStep(history),
             order.GradientsNotCleared(history),
+            order.GradientsNotClearedByHand(history),
             order.ClippedAfterStep(history),
             order.ClippedWhileScaled(history),
             settings.UpdatesLost(history),
