@@ -81,9 +81,24 @@ def test_a_bad_option_is_refused_before_the_program_starts(arguments, complaint,
     assert complaint in errors
 
 
+def test_every_flag_reaches_the_program(monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "execve", lambda *given: started.append(given[2]) or 0)
+    numbers = ["summary_interval", "distribution_interval", "fingerprint_interval"]
+    options = dict.fromkeys([*numbers, "image_interval", "flight_recorder"], 5)
+    flags = [f"--{name.replace('_', '-')}=5" for name in options]
+    for name in "activation_gradients", "inside_compiled", "all_ranks":
+        options[name] = True
+        flags.append(f"--{name.replace('_', '-')}")
+    options |= {"include": ["a*"], "exclude": ["b"], "skip": ["speed"], "on_divergence": "raise"}
+    flags += ["--include=a*", "--exclude=b", "--skip=speed", "--on-divergence=raise"]
+    assert tallyboard("watch", *flags, "train.py") == (0, "", "")
+    assert json.loads(started[0]["TALLYBOARD_WATCH"])["options"] == options
+
+
 def test_steps_end_the_program_and_the_findings_come_last():
     script = f"{TRAINING}\ntry:\n    train(100)\nfinally:\n    print('cleaned up', file=sys.stderr)"
-    done = watch("--steps", 5, "train.py", 5, script=script)
+    done = watch("--steps", 5, "--fingerprint-interval", 1, "train.py", 5, script=script)
     assert done.returncode == 0
     assert len(done.stdout.split()) == 5
     [directory] = Path("runs").iterdir()

@@ -276,6 +276,30 @@ def gan():
     return Trained(weights(maker, critic), losses, ("maker.main.0.weight", "critic.3.bias"))
 
 
+def gan_that_freezes_in_turns():
+    maker, critic = nn.Sequential(network(4), nn.BatchNorm1d(4)), network(1)
+    turns = [(maker, adam(maker), 1, "loss"), (critic, adam(critic), 0, "loss/critic")]
+    losses = {"loss": [], "loss/critic": []}
+    for _ in range(STEPS):
+        for learner, optimizer, target, tag in turns:
+            for each in maker, critic:
+                each.requires_grad_(each is learner)
+            loss = (critic(maker(batch()[0])) - target).square().mean()
+            losses[tag].append(descend(optimizer, loss))
+    return Trained(weights(maker, critic), losses, ())
+
+
+def with_a_temperature_that_steps_first():
+    model, temperature = network(), torch.ones((), requires_grad=True)
+    optimizer, for_temperature = adam(model), torch.optim.SGD([temperature], 0.01)
+    losses = {"loss": [], "loss/optimizer_2": []}
+    for _ in range(STEPS):
+        loss = loss_of(model)
+        losses["loss/optimizer_2"].append(descend(for_temperature, temperature * loss.item()))
+        losses["loss"].append(descend(optimizer, loss))
+    return Trained(weights(model), losses)
+
+
 def with_an_actor_that_steps_rarely():
     actor, critic = network(4), network(1)
     for_actor, for_critic, losses = adam(actor), adam(critic), []
@@ -393,6 +417,8 @@ LOOPS = [
     with_a_new_optimizer_for_each_step,
     with_a_teacher_that_gets_gradients,
     gan,
+    gan_that_freezes_in_turns,
+    with_a_temperature_that_steps_first,
     with_an_actor_that_steps_rarely,
     with_teachers,
     calling_only_parts,

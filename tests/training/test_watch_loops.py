@@ -133,6 +133,24 @@ def test_the_first_step_is_seen_whole(loop, layers, tmp_path):
     assert 1 in log["total_gradient_norm"]
 
 
+def test_networks_that_are_frozen_in_turns_get_no_note(tmp_path):
+    with watched(tmp_path) as summary:
+        unaware.gan_that_freezes_in_turns()
+    assert summary[0].endswith("no warnings"), summary
+
+
+def test_options_that_need_a_model_do_no_harm_without_one(tmp_path):
+    options = {"flight_recorder": 4, "fingerprint_interval": 1, "image_interval": 1}
+    assert_same_and_logged(unaware.without_any_module, tmp_path, **options)
+
+
+def test_a_model_that_is_never_seen_to_be_called_gets_a_remark(tmp_path):
+    with watched(tmp_path) as summary:
+        model = nn.Linear(4, 3)
+        fit(lambda inputs: inputs @ model.weight.T + model.bias, adam(model))
+    assert "  (activations: none are logged, since no layer was seen to run)" in summary
+
+
 def test_a_replaced_optimizer_leaves_no_gap(tmp_path):
     with watched(tmp_path):
         unaware.with_a_new_optimizer_halfway()

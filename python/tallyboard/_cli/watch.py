@@ -124,8 +124,7 @@ def _checked(log_dir: str, options: dict[str, Any]) -> str:
     from tallyboard.training._output import files
 
     _options.recorded_steps(options.get("flight_recorder"))
-    trial: dict[str, Any] = {"flight_recorder": None, "write_to_disk": False}
-    Monitor(log_dir, **options | trial).close()
+    Monitor(log_dir, **_options.without_model(options), write_to_disk=False).close()
     root = files.root(log_dir, hands_over_files=False)
     if local_path_of(root) is not None:
         nearest = next(each for each in (Path(root), *Path(root).parents) if each.exists())

@@ -88,3 +88,8 @@ def step(given: int) -> int:
 def _suggestion(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def without_model(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, less those that a Monitor refuses unless it has a torch module."""
+    return {**options, "flight_recorder": None, "fingerprint_interval": None}

@@ -181,12 +181,14 @@ class StepCounter:
         return _together(waiting)
 
     def _loss_name(self, optimizer: Any) -> str:
-        """The first optimizer with a loss has "loss", and so has one that takes its place."""
+        """The first optimizer of a model has "loss", and so has one that takes its place."""
         if (name := self._loss_names.get(optimizer)) is None:
             is_taken = any(
                 self._loss_names.get(each) == "loss" for each in self.rounds.beside(optimizer)
             )
-            name = f"loss/{self._name_of(optimizer)}" if is_taken else "loss"
+            # As for a temperature with an optimizer of its own, which steps first.
+            is_aside = len(self.rounds.optimizers) > 1 and not any(p.is_ours for p in self._waiting)
+            name = f"loss/{self._name_of(optimizer)}" if is_taken or is_aside else "loss"
             self._loss_names[optimizer] = name
         return name
 

@@ -32,8 +32,8 @@ class Outcome:
         self._remarks: dict[str, None] = {}
         self._state: dict[str, Any] = {"steps": 0, "is_final": False}
         self.was_stopped = False
-        # A Monitor may be opened halfway through a step, and then misses its forward pass.
-        self.sees_whole_steps = False
+        # Whether a watched module was seen to be called, and not only inside compiled code.
+        self.has_seen_call = False
 
     def directory(self) -> str:
         """Where this process logs. Further processes of the same rank get folders of their own."""
@@ -51,7 +51,6 @@ class Outcome:
     def follow(self, monitor: Monitor) -> None:
         """Takes the findings of a Monitor of ours, also those to come."""
         self._findings.append(monitor._findings.so_far)
-        self.sees_whole_steps = False
 
     def follow_own(self, monitor: Monitor, log_dir: Any) -> None:
         """Takes a Monitor that the program has made."""
@@ -101,9 +100,10 @@ class _Remarking(OnceWarner):
         self._outcome = outcome
 
     def warn(self, tag: object, cause: str, message: str) -> None:
-        if tag not in (*_MAY_BE_UNSEEN, "batch_size"):
+        if tag == "batch_size" or (tag in _MAY_BE_UNSEEN and "on_batch_end" in message):
+            return
+        if tag not in _MAY_BE_UNSEEN:
             super().warn(tag, cause, message)
-        elif (
-            tag != "batch_size" and "on_batch_end" not in message and self._outcome.sees_whole_steps
-        ):
+        # One step may go unseen, if it had begun before its model or its round was known.
+        elif not (cause == "unseen" and self._outcome.has_seen_call):
             self._outcome.remark(f"{tag}: {re.split(r'[.;] ', message)[0]}")

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from tallyboard.training import _options
 from tallyboard.training._monitor import Monitor
 from tallyboard.training._watching import passes
 from tallyboard.training._watching.outcome import Outcome
@@ -83,6 +84,7 @@ class ProgramWatcher(Watcher):
             self._stop_if_done()
             self._look_for_models(module)
         self.search.see_call(module, self.counter.step)
+        self._outcome.has_seen_call = True
         self._expect_new_optimizers()
         return True
 
@@ -145,7 +147,6 @@ class ProgramWatcher(Watcher):
     def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         super().report(step, losses, samples)
         self._outcome.see_step(self.counter.step)
-        self._outcome.sees_whole_steps = bool(losses) and not self.counter.counts_idle_passes
         if len(self._searches) > _MOST_SEARCHES:  # Their models are gone, and they must go too.
             self.counter.rounds.restart(())
 
@@ -190,7 +191,7 @@ class ProgramWatcher(Watcher):
         if self._is_needed and not self.has_failed:
             options = self._options | {"scaler": self._scaler and self._scaler()}
             if root is None:
-                options["flight_recorder"] = None
+                options = _options.without_model(options)
             if self.counter.step:  # An earlier Monitor has purged, and has logged since.
                 options["purge_step"] = None
             optimizers = None if is_last else rounds.optimizers

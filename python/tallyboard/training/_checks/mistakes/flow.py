@@ -198,7 +198,9 @@ class Frozen(_OfFlow):
         is_known = flow.ran or not flow.missing() or seen.age > _STEPS_FOR_A_NOTE
         if not (seen.is_thorough and history.with_gradient and is_known):
             return None
-        frozen = [name for name, each in history.parameters.items() if not each.is_trainable]
+        # A GAN may freeze each network while the other one trains.
+        kept_still = history.parameters.keys() - history.with_gradient - {*history.trainable()}
+        frozen = [name for name in history.parameters if name in kept_still]
         without_autograd = flow.ran - flow.ran_with_autograd
         idle = [n for n in flow.missing() if history.parameters[n].layer in without_autograd]
         if not (layers := history.by_layer(frozen + idle)):

@@ -71,7 +71,8 @@ class FrozenNormDrifts(Check):
     name = "frozen-norm-drifts"
 
     def see(self, seen: Inspection) -> Verdict | None:
-        if not (norms := seen.drifting_norms):
+        trained = self.history.with_gradient
+        if not (norms := [n for n in seen.drifting_norms if f"{n}.weight" not in trained]):
             return None
         return Verdict(
             subject(norms),
