@@ -73,6 +73,12 @@ def test_a_layer_that_often_has_huge_values_is_not_blamed_for_them():
     assert [culprit(20, 1), culprit(20, 9), culprit(50, 9)] == [None, "b", "a"]
 
 
+def test_an_adapter_that_grows_from_zero_is_not_blamed():
+    steps = [[("adapter", 1e-4 * n**2), ("a", 1), ("b", 9 if n == 8 else 1)] for n in range(9)]
+    culprit = Recording([recorded(n, each) for n, each in enumerate(steps)], 8).culprit
+    assert (culprit.series.name, culprit.step) == ("b", 8)
+
+
 def test_the_explanation_has_the_values_and_the_learning_rate():
     steps = [recorded(n, [("a", 9 if n > 5 else 1)], rate=1 if n > 4 else 0.1) for n in range(8)]
     assert Recording(steps, 7).explanation() == (

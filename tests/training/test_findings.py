@@ -172,6 +172,24 @@ def test_one_nan_gives_one_finding_and_the_overview_names_its_source(tmp_path, i
     assert table.splitlines()[2].startswith("| **NaN or infinite values** | **1** |")
 
 
+@pytest.mark.parametrize("input_factor", [1, 6])
+def test_a_spike_and_a_layer_alarm_give_one_warning(tmp_path, input_factor):
+    """With the large input, the recorder blames the first layer, and the weights know better."""
+    model = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 16), nn.Linear(16, 1))
+
+    def spoil(step):
+        model[1].weight.data *= 100 if step == 20 else 1
+
+    def inputs_at(step):
+        return torch.randn(64, 4) * (input_factor if step == 20 else 1)
+
+    options = {"distribution_interval": 5, "flight_recorder": 16}
+    findings, messages = train(tmp_path, model, inputs_at, 21, spoil, **options)
+    [warning] = [each for each in findings if each.level == "warning"]
+    assert (warning.subject.split(", ")[-1], [warning.message]) == ("1", messages)
+    assert "spikes" in [each.check for each in findings]
+
+
 def test_an_embedding_with_spoiled_rows_is_no_witness(tmp_path):
     """The NaN comes from the last layer, and the next batch uses other rows of the embedding."""
     model = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 4), nn.Linear(4, 1))

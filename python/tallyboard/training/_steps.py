@@ -146,7 +146,7 @@ class Steps:
     def finish(self) -> None:
         """Writes and checks a step that was still waiting for rows."""
         self._run.finish_step()
-        self.tell(self._checks.without_repeats(self._run.take_layer_findings()))
+        self.tell(self._checks.joined([], self._run.take_layer_findings()))
 
     def _log(
         self, step: int, metrics: Mapping[str, Any], batch_size: int | None, is_new_step: bool
@@ -223,8 +223,7 @@ class Steps:
         findings = unobserved(self._checks.take_findings, replay, self._probes.gradients)
         if has_diverged:  # The overview has waited for the recorder to name the source.
             self._run.finish_step()
-        of_layers = self._checks.without_repeats(self._run.take_layer_findings())
-        self.tell(mistakes + findings + of_layers)
+        self.tell(mistakes + self._checks.joined(findings, self._run.take_layer_findings()))
 
     def _replay(self, step: int) -> Recording:
         recording = Recording(self._probes.recording(step), step)

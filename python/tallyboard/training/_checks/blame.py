@@ -13,6 +13,8 @@ from tallyboard._snapshot.snapshot import Snapshot
 _FACTORS = {"largest": 5, "rms": 3, "gradient_norm": 10, "local_gradient_norm": 10}
 # An output must also be this many times as high as it often gets. Some tokens give huge values.
 _ABOVE_FREQUENT = 2
+# A series is growing if it has risen by this factor in the older half of the steps.
+_GROWING = 2
 _OF_OUTPUTS = {"largest": "largest output magnitude", "rms": "output RMS"}
 # A gradient below this share of the largest is taken for rounding noise, as a key's bias has.
 _NOISE = 1e-4
@@ -180,9 +182,23 @@ def _usual(steps: Sequence[Numbers]) -> Numbers:
     """Each series' usual value. It is infinite for an output that is infinite on purpose."""
     older = _older_values(steps, lambda value: not math.isnan(value))
     usual = {series: _usual_value(series, values) for series, values in older.items()}
+    usual |= _of_growing(older, usual)
     gradients = {series: usual[series] for series in usual if series.measure not in _OF_OUTPUTS}
     noise = _NOISE * max(filter(math.isfinite, gradients.values()), default=0)
     return usual | {series: max(norm, noise) for series, norm in gradients.items() if norm}
+
+
+def _of_growing(older: Mapping[Series, list[float]], usual: Numbers) -> dict[Series, float]:
+    """What was growing already, as an adapter that starts at zero, may reach a typical size."""
+    typical = {
+        measure: statistics.median_low(x for each, x in usual.items() if each.measure == measure)
+        for measure in {series.measure for series in usual}
+    }
+    return {
+        series: max(usual[series], typical[series.measure])
+        for series, values in older.items()
+        if values[0] == min(values) and values[-1] > _GROWING * values[0]
+    }
 
 
 def _severity(series: Series, value: float, usual: Numbers) -> float:

@@ -80,9 +80,8 @@ class Checks:
             others += self._of_spike(spike, None if replay is None else replay(spike.origin.step))
         return findings + others
 
-    def without_repeats(self, of_layers: list[LayerFinding]) -> list[Finding]:
-        """The layers' findings, but for the faults that a spike's warning has named."""
-        findings = []
+    def joined(self, findings: list[Finding], of_layers: list[LayerFinding]) -> list[Finding]:
+        """Adds the layers' findings to those of `take_findings`. A fault keeps one warning."""
         for finding, onset in of_layers:
             if onset is not None:
                 step, culprit = self._blaming_spike or (onset.usual_step, None)
@@ -91,7 +90,8 @@ class Checks:
                 if agrees and step > onset.usual_step:
                     continue
                 self._alarm_step = finding.step
-            findings.append(finding)
+                findings = [f._replace(level=NOTE) if f.check == SPIKES else f for f in findings]
+            findings = [*findings, finding]
         return findings
 
     def _of_spike(self, spike: Outlier, recording: Recording | None) -> list[Finding]:
@@ -121,12 +121,16 @@ def _of_spike(spike: Outlier, recording: Recording | None, may_warn: bool) -> li
     message = f"spike at step {origin.step}: {name!r} is {value:.4g}, and was about {typical:.4g}."
     subject, is_wrong = str(name), False
     if recording is not None:
-        message += f" {recording.explanation()}"
         subject, culprit = recording.with_culprit(subject), recording.culprit
         # A hard batch has large gradients too, but ordinary outputs.
         is_wrong = culprit is not None and (culprit.is_output or is_grave)
         if is_loss(name):
             is_wrong = is_grave or (is_wrong and value > typical)
+        if is_wrong or culprit is None or culprit.is_output:
+            message += f" {recording.explanation()}"
+        else:
+            subject = str(name)
+            message += " The gradients rose too, but no watched output did, as in a hard batch."
     if is_wrong and may_warn:
         return [Finding(SPIKES, WARNING, subject, origin.step, f"{message} {AFTER_SPIKE}")]
     has_risen = is_loss(name) and value - typical > WORRYING_RISE * abs(typical)

@@ -171,7 +171,7 @@ def _add_changes(
     snapshot: Snapshot, changes: dict[str, Change], weights: dict[Key, Row], topics: Topics
 ) -> list[tuple[float, float]]:
     """Returns how many of each weight's values are unchanged, and of how many, if that is due."""
-    counts = []
+    counts: list[tuple[float, float]] = []
     for key, weight in weights.items():
         if (change := changes.get(key.name)) is None or (stats := weight.stats) is None:
             continue

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -126,7 +125,7 @@ class LayerChecks:
             dict(zip(table.keys, found.severities.max(axis=0).tolist(), strict=True)),
             int(np.count_nonzero(table.not_finite > 0)),
             _inherited(table, found) if is_first else [],
-            {INHERITED, *(rule.name for rule in compress(RULES, (found.usual > 0).any(axis=1)))},
+            {INHERITED, *(rule.name for rule in RULES if (found.usual[rules.ROW[rule]] > 0).any())},
         )
 
     def _in_order(
@@ -167,7 +166,8 @@ def _places(table: Table) -> Numbers:
     for column in np.flatnonzero(table.is_weight).tolist():
         if (output := _output_column(table.keys[column], outputs)) is not None:
             places[column] = output + 0.5
-    return places + table.is_gradient * len(places)
+    places[table.is_gradient] += len(places)
+    return places
 
 
 def _jump_before_each(table: Table, jumped: list[Key]) -> Indices:
