@@ -78,3 +78,4 @@ def test_each_check_for_a_mistake_has_an_entry():
     )
     assert warnings == sorted(names.MISTAKES - names.MISTAKE_NOTES)
     assert notes == sorted(names.MISTAKE_NOTES | {names.INHERITED})
+    assert set(re.findall(r"^\| `([\w-]+)` \|", page, re.M)) == names.NEEDS.keys()
