@@ -30,12 +30,14 @@ class Case(NamedTuple):
     required: bool = True
 
 
-def healthy(program, name=None, *, notes=(), row="Healthy programs", small=True):
+def healthy(program, name=None, *, notes=(), unlogged=None, row="Healthy programs", small=True):
     """A program that must get no warning, and at least these notes.
 
     A program is a function that trains, and logs below the directory that it is given.
+    If it asks for a topic that cannot be seen, it may be told that this is `unlogged`.
     """
-    return Case(row, name or name_of(program), partial(_judge, program, None, notes), small)
+    judge = partial(_judge, program, None, notes, unlogged=unlogged)
+    return Case(row, name or name_of(program), judge, small)
 
 
 def mistake(check, program, name=None, *, subject="", small=True):
@@ -60,9 +62,11 @@ def outcome(case):
         torch.set_num_threads(threads)
 
 
-def _judge(program, expected, notes, directory):
+def _judge(program, expected, notes, directory, unlogged=None):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TallyboardWarning)
+        if unlogged:
+            warnings.filterwarnings("ignore", f"{unlogged!r}: none are logged", TallyboardWarning)
         program(directory)
     columns = reader.findings(directory)
     names = "check", "level", "subject", "step", "message"

@@ -8,10 +8,12 @@ PLAIN = [
     "look_alikes",
     "ranks",
     "examples",
+    "held_out",
 ]
 # These need the group `frameworks`. Their small cases download nothing.
 WITH_FRAMEWORKS = [
     "trainers",
+    "held_out.trainers",
     "comparing.part",
 ]
 

@@ -124,6 +124,16 @@ def test_slow_growth_is_found_too(tmp_path):
     assert [each[:2] for each in fine_tune(tmp_path, changes, 60)[0]] == [("growth", "up")]
 
 
+def test_growth_that_slows_down_after_the_start_is_healthy(tmp_path):
+    changes = {
+        1: hooked("up", 1000),
+        2: hooked("up", 2),
+        3: hooked("up", 1.5),
+        4: hooked("up", 1.2),
+    }
+    assert fine_tune(tmp_path, changes, rate=1e-2)[0] == []
+
+
 def test_a_new_head_that_starts_at_zero(tmp_path):
     def replace(model, optimizer):
         model.head = nn.Linear(WIDTH, 8)

@@ -228,11 +228,21 @@ def test_a_wrapper_whose_forward_is_never_called(tmp_path, model, optimizer):
                 optimizer.step()
                 monitor.on_batch_end(step, {}, **size)
 
-    with pytest.warns(TallyboardWarning, match="pass batch_size=") as caught:
-        train(tmp_path / "warned")
-    assert warned_tags(caught) == ["batch_size"]
+    train(tmp_path / "untold")
+    assert "batch_size" not in logged(tmp_path / "untold")
     train(tmp_path, batch_size=2)
     assert {"batch_size", "activations/net.embed"} <= set(logged(tmp_path))
+
+
+def test_an_idle_optimizer_is_not_blamed_for_anothers_steps(tmp_path, model):
+    first, second = (torch.optim.SGD(model.parameters(), rate) for rate in (1e-4, 2e-4))
+    with Monitor(tmp_path, model, [first, second], **EVERY_STEP) as monitor:
+        for step in range(8):
+            model.zero_grad()
+            model(torch.randn(2, 3)).sum().backward()
+            (first if step < 4 else second).step()
+            monitor.on_batch_end(step, {})
+    assert list(logged(tmp_path)["learning_rate/1"]) == [4, 5, 6, 7]
 
 
 def test_an_evaluation_that_bypasses_the_compiled_model_is_explained(tmp_path, model):

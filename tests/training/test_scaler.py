@@ -41,6 +41,36 @@ def test_a_scaler_that_finds_its_level_gets_no_warning(tmp_path):
         assert (scale, log["scaler/skipped_steps"][step]) == truth[step]
 
 
+@pytest.mark.parametrize(
+    ("is_given", "is_enabled", "overflows", "warned"),
+    [
+        (True, True, [0, 10, 13], []),
+        (False, True, [0, 10, 13], []),
+        (False, True, range(5, 30), [24]),
+        (False, False, [13], [13]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::tallyboard.TallyboardWarning")
+def test_the_norm_of_a_skipped_step_is_no_divergence(
+    tmp_path, is_given, is_enabled, overflows, warned
+):
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", enabled=is_enabled)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    options = {"scaler": scaler if is_given else None, "summary_interval": 10}
+    with Monitor(tmp_path, model, optimizer, **options) as monitor:
+        for step in range(30 if is_enabled else 14):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(2)).sum()).backward()
+            model.weight.grad[0, 0] = math.inf if step in overflows else 0
+            scaler.unscale_(optimizer)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer)
+            scaler.update()
+            monitor.on_batch_end(step, {"loss": 1, "grad_norm": norm})
+    assert [each.step for each in monitor.findings if each.level == "warning"] == warned
+    assert logged(tmp_path)["grad_norm"][13] == math.inf
+
+
 def test_each_stall_gets_one_warning(tmp_path):
     with pytest.warns(TallyboardWarning) as caught:
         train(tmp_path, lambda step: 10 <= step < 50 or step >= 100, steps=301)

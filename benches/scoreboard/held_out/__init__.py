@@ -26,4 +26,10 @@ SUBJECTS = [
     transfer,
     loops,
 ]
-CASES = [healthy(program, row=ROW) for subject in SUBJECTS for program in subject.PROGRAMS]
+# This one asks for histograms, and is rightly told that calls under torch.func are never seen.
+UNLOGGED = {optimizers.private_sgd: "activations"}
+CASES = [
+    healthy(program, unlogged=UNLOGGED.get(program), row=ROW)
+    for subject in SUBJECTS
+    for program in subject.PROGRAMS
+]

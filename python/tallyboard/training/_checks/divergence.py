@@ -36,6 +36,7 @@ class Divergence:
         self._faults: list[_Fault] = []
         # The subjects that get no further finding.
         self.reported: set[str] = set()
+        self._excused: set[tuple[str, int]] = set()
         self.restart()
 
     def restart(self) -> None:
@@ -59,10 +60,17 @@ class Divergence:
         """Whether a loss in training has had a warning, and has not been finite for long since."""
         return not self._bad_losses.isdisjoint(self.reported)
 
+    def excuse(self, name: str, step: int) -> None:
+        """Says that this metric, at a step that is about to be examined, is no fault."""
+        self._excused.add((name, step))
+
     def examine_training(self, snapshot: Snapshot, previous_step: int | None) -> None:
         """Notes the faults of a training step. `previous_step` is the step reported before it."""
         step, tensors = snapshot.step, _tensor_faults(snapshot, "")
-        metrics = _metric_faults(snapshot, "")
+        metrics = [
+            f for f in _metric_faults(snapshot, "") if (f.subject, step) not in self._excused
+        ]
+        self._excused = {each for each in self._excused if each[1] != step}
         bad_losses = self._losses_among(metrics, snapshot)
         self._bad_losses |= bad_losses
         loss_is_bad = bool(bad_losses)

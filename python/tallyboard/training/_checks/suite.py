@@ -1,5 +1,6 @@
 """The checks that give warnings, together."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,12 @@ from tallyboard.training._checks.layers.alarms import LayerFinding
 from tallyboard.training._checks.names import SPIKES, STALLED_SCALER
 from tallyboard.training._checks.scaler import LossScale
 from tallyboard.training._checks.spikes import Outlier, Spikes
-from tallyboard.training._loop.metrics import is_loss
+from tallyboard.training._loop.metrics import is_gradient_norm, is_loss
 from tallyboard.training._loop.rates import Origin
 from tallyboard.training._topics import Topics
+
+# As many as a GradScaler may skip in a row before it counts as stalled.
+_MOST_SKIPPED = 20
 
 
 class Checks:
@@ -29,6 +33,8 @@ class Checks:
         # A fault in a layer may show as both of these, and gets only the first warning.
         self._blaming_spike: tuple[int, str] | None = None
         self._alarm_step: int | None = None
+        # For each gradient norm: the last step at which it overflowed, and how many in a row did.
+        self._overflows: dict[str, tuple[int, int]] = {}
 
     def restart(self) -> None:
         """Forgets the recent steps, for training that has gone back to a checkpoint."""
@@ -57,6 +63,9 @@ class Checks:
             snapshots[step].metrics[name] = outlier.value
             unlogged = snapshots[step].unlogged_metrics
             (unlogged.discard if "metrics" in logged else unlogged.add)(name)
+            if self._is_skipped_overflow(outlier):
+                self.divergence.excuse(name, step)
+                continue
             if outlier.typical is not None and "learning_rates" in logged:
                 for each, later in (previous_step, previous_rates), (step, rates):
                     if each is not None and later is not None:
@@ -93,6 +102,18 @@ class Checks:
                 findings = [f._replace(level=NOTE) if f.check == SPIKES else f for f in findings]
             findings = [*findings, finding]
         return findings
+
+    def _is_skipped_overflow(self, outlier: Outlier) -> bool:
+        """Whether this is the gradient norm of an update that was not made, as is routine."""
+        name, (step, rates, previous_step, _) = outlier.name, outlier.origin
+        if math.isfinite(outlier.value) or not is_gradient_norm(name):
+            return False
+        if self.scale is not None:  # Too many skipped steps have their own warning.
+            return True
+        last, count = self._overflows.get(name, (step, 0))
+        count = count + 1 if last in (previous_step, step) else 1
+        self._overflows[name] = step, count
+        return rates is None and count < _MOST_SKIPPED
 
     def _of_spike(self, spike: Outlier, recording: Recording | None) -> list[Finding]:
         step = spike.origin.step

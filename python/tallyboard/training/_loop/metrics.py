@@ -9,11 +9,17 @@ from tallyboard._histogram.value import Histogram
 Metrics: TypeAlias = dict[str, float | Histogram]
 
 _LOSS = re.compile("loss(?!.?(scal|weight|coef))", re.IGNORECASE)
+_GRADIENT_NORM = re.compile("grad.*norm|norm.*grad|(?<![a-z])g_?norm|total.?norm", re.IGNORECASE)
 
 
 def is_loss(name: object) -> bool:
     """Whether a metric's name says that it is a loss."""
     return _LOSS.search(str(name)) is not None
+
+
+def is_gradient_norm(name: object) -> bool:
+    """Whether a metric's name says that it is the norm of gradients."""
+    return _GRADIENT_NORM.search(str(name)) is not None and not is_loss(name)
 
 
 def flattened(mapping: Mapping[Any, Any], prefix: str = "") -> dict[Any, Any]:

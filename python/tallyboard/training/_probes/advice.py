@@ -23,10 +23,6 @@ TORCH_TOO_OLD = (
     "those inside compiled code are not logged, since this version of torch cannot hook them "
     "safely. Upgrade torch, or pass activation_gradients=False"
 )
-MODEL_NOT_CALLED = (
-    "it is not logged, since the model itself was not seen to be called. Give the Monitor the "
-    "module that you call, or pass batch_size= to on_batch_end"
-)
 LIST_OF_SAMPLES = (
     "it is not logged, since the model's first input seems to be a list of samples. Pass "
     "batch_size= to on_batch_end"

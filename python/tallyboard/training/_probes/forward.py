@@ -60,9 +60,7 @@ class ForwardProbes:
             snapshot.add_rows(usable(activations, self._warner))
             if not activations and self._training.has_hooks:
                 self.gaps["activations"] = advice.UNSEEN_LAYERS
-        if "batch_size" in wanted and not inputs.was_called:
-            self.gaps["batch_size"] = advice.MODEL_NOT_CALLED
-        elif "batch_size" in wanted and inputs.has_list_of_samples:
+        if "batch_size" in wanted and inputs.has_list_of_samples:
             self.gaps["batch_size"] = advice.LIST_OF_SAMPLES
         if "images" in wanted and inputs.images is not None:
             snapshot.images = inputs.images

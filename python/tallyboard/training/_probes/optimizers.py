@@ -73,6 +73,13 @@ class Optimizers:
         """Whether the probes are those of DeepSpeed's wrapper."""
         return any(isinstance(probe, DeepSpeedProbe) for probe in self.probes)
 
+    def stepped_unseen(self, probe: UpdateProbe) -> bool:
+        """Whether its weights have changed unseen, and no other optimizer can have done that."""
+        if not probe.stepped_unseen():
+            return False
+        others = (p for other in self.probes if other is not probe for p in other.own_parameters())
+        return {*map(id, probe.own_parameters())}.isdisjoint(map(id, others))
+
     def unwrapped(self) -> list[Any]:
         """The optimizers that are followed, without their trainers' wrappers."""
         return [probe.optimizer for probe in self.probes]

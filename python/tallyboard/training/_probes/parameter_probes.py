@@ -54,8 +54,8 @@ class ParameterProbes:
                 rates = update.learning_rates.items()
                 update.learning_rates = {first_group + group: rate for group, rate in rates}
                 self._updates.append(update)
-            elif (due & OF_UPDATES or not probe.has_sample) and probe.stepped_unseen():
-                self.missed_update = True
+            elif due & OF_UPDATES or not probe.has_sample:
+                self.missed_update |= self._optimizers.stepped_unseen(probe)
         self.saw_update = bool(self._updates) or self.missed_update
         if due and not self._optimizers.probes:
             self._updates = self._without_optimizer(due, step)

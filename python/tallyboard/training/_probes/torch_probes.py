@@ -223,7 +223,7 @@ class TorchProbes(Probes):
         was_attached, self._is_attached = self._is_attached, False
         probes = self._optimizers.probes if was_attached else []
         try:
-            if any(probe.has_sample and probe.stepped_unseen() for probe in probes):
+            if any(probe.has_sample and self._optimizers.stepped_unseen(probe) for probe in probes):
                 self._warner.warn("gradients", "unseen", advice.UNSEEN_OPTIMIZER)
         finally:
             hooks.remove_all(self._clipping)

@@ -74,7 +74,7 @@ class History:
         levels[_OF_ZEROS] = np.where(first_rms > 0, levels[_OF_ZEROS], math.nan)
         usual = state[_USUAL].copy()
         levels[_OUTLIER], usual[_OUTLIER], channels = self._channels.compare(table)
-        trend = np.fmin(usual[_GROWTH], trend * self._allowed_growth(table.step))
+        trend = np.fmin(usual[_GROWTH], trend) * self._allowed_growth(table.step)
         has_outgrown = (levels[_GROWTH] > _SLOW_FACTOR * trend) & (trend < usual[_GROWTH])
         usual[_GROWTH] = np.where(has_outgrown, trend, usual[_GROWTH])
 

@@ -8,6 +8,7 @@ from tallyboard.training._checks.layers.verdict import Onset, Score
 from tallyboard.training._checks.names import INHERITED
 
 PARTS = {ACTIVATIONS: "output", WEIGHTS: "weights", GRADIENTS: "gradient"}
+_LARGE_GRADIENT = rules.MAGNITUDE, GRADIENTS
 
 _LOWER_RATE = "Lower the learning rate or add weight decay, and look at the layer's code and input."
 # What each fault does to training, and its usual fix if no jump of the weights explains it.
@@ -54,7 +55,8 @@ def of_inheritance(inherited: list[list[Score]], step: int) -> Finding:
     parts = []
     for first, *others in inherited:
         more = f" and {len(others):,} more" if others else ""
-        parts.append(f"{first.rule.title} in {first.key.label!r} ({first.amount}){more}")
+        part = "the gradient of " if (first.rule, first.key.kind) == _LARGE_GRADIENT else ""
+        parts.append(f"{first.rule.title} in {part}{first.key.label!r} ({first.amount}){more}")
     message = (
         f"The model had these at its first measurement, at step {step}: {'; '.join(parts)}. "
         "That is common in pretrained models, so only a change will raise an alarm."

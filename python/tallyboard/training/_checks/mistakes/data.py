@@ -45,8 +45,8 @@ class BatchRepeats(Check):
         return Verdict(
             "inputs",
             f"the model was given the same input in the last {self._steps} steps that were "
-            "inspected, so it can only learn that batch by heart. Unless that is meant, look for "
-            "next(iter(loader)) or a random seed inside the loop",
+            "inspected. If that goes on, it only learns that batch by heart. Unless that is meant, "
+            "look for next(iter(loader)) or a random seed inside the loop",
         )
 
 

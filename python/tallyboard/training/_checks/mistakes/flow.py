@@ -206,9 +206,15 @@ class Frozen(_OfFlow):
         if not (layers := history.by_layer(frozen + idle)):
             return None
         causes = ["have requires_grad=False"] * bool(frozen) + ["run under no_grad"] * bool(idle)
+        whole = history.by_layer(history.parameters)
+        parts = [
+            part
+            for layer, names in layers.items()
+            for part in ([layer] if len(names) == len(whole[layer]) else names)
+        ]
         return Verdict(
             subject(layers),
-            f"the parameters of {quoted(layers)} ({history.share_of(frozen + idle)}) "
+            f"the parameters of {quoted(parts)} ({history.share_of(frozen + idle)}) "
             f"{' or '.join(causes)}, so they do not train. Unless that is meant, unfreeze them",
         )
 

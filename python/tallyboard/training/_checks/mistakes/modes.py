@@ -10,13 +10,26 @@ class TrainedInEvalMode(Check):
     """No `train()` after validation. Eval mode from the start is only a note."""
 
     name = "trained-in-eval-mode"
-    # Whether the model was in training mode at some step, or before an evaluation.
-    has_left_training_mode = False
+    # Whether the model was in training mode at some step, and before an evaluation that came first.
+    has_left_training_mode = was_evaluated_first = False
+    _runs = True
     _steps = _since = 0
 
     def see(self, seen: Inspection) -> Verdict | None:
         if not seen.backwards:
             return None
+        if seen.is_thorough:
+            gradients = (backward.gradients for backward in seen.backwards)
+            self._runs = bool(seen.input_checksums) or any(g and g.reached for g in gradients)
+        parameters = self.history.parameters.values()
+        trained = sum(each.size for each in parameters if each.is_trainable)
+        # Copies of the model may do the training, or it may only judge something else.
+        if not self._runs or (parameters and not trained):
+            self.wants_more, self._steps = False, 0
+            return None
+        # A network that is mostly frozen, as under a linear probe, is kept in eval mode on purpose.
+        if self.was_evaluated_first and 2 * trained > sum(each.size for each in parameters):
+            self.has_left_training_mode = True
         in_eval_mode = all(backward.is_in_eval_mode for backward in seen.backwards)
         self.wants_more = in_eval_mode and not seen.was_called_in_training_mode
         if not self.wants_more:

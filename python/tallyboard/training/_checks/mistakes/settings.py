@@ -125,26 +125,27 @@ class OptimizerStateLost(Check):
     """A run that is resumed without its optimizer's state."""
 
     name = "optimizer-state-lost"
-    _start: int | None = None
+    # The step and the age of the first batch that trained.
+    _first: tuple[int, int] | None = None
     _has_stepped = False
     _fresh: str | None = None
 
     def see(self, seen: Inspection) -> Verdict | None:
-        if self._start is None:
-            self._start = seen.step
+        start, age = self._first = self._first or (seen.step, seen.age)
         if seen.steps and not self._has_stepped:
             self._has_stepped = True
             self._fresh = next((step.name for step in seen.steps if step.has_made_its_state), None)
-        if self._fresh is None or seen.step <= self._start:
+        if self._fresh is None or seen.step <= start:
             return None
         # A loop may count samples or tokens, so that its very first step has a high number.
-        stride = (seen.step - self._start) / max(seen.age - 1, 1)
-        if self._start < _FAR_FROM_THE_START * stride:
+        stride = (seen.step - start) / max(seen.age - age, 1)
+        # Steps that were reported before the first update, as to fill a buffer, are of this run.
+        if start < (_FAR_FROM_THE_START + age - 1) * stride:
             self._fresh = None
             return None
         return Verdict(
             self._fresh,
-            f"training began at step {self._start}, but the state of {self._fresh} was empty. Its "
+            f"training began at step {start}, but the state of {self._fresh} was empty. Its "
             "moments start again from nothing, which often makes the loss jump. To resume, save "
             "optimizer.state_dict() with the model's, and load both",
         )

@@ -72,7 +72,7 @@ class Mistakes:
 
     def note_evaluation_after_training_mode(self) -> None:
         """Eval mode is then what an evaluation has left, even in the first training step."""
-        self._eval_mode.has_left_training_mode = True
+        self._eval_mode.was_evaluated_first = True
 
     def see(self, seen: Inspection) -> list[Finding]:
         """The findings that need no value."""
