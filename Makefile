@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv, at the versions of constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-GROUPS := build demo test frameworks browser wheel
+GROUPS := build demo test frameworks scoreboard browser wheel
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 ACTIVE := VIRTUAL_ENV="$(CURDIR)/.venv" PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALL := $(BIN)/uv pip install --quiet --python .venv --constraints constraints.txt
@@ -119,7 +119,7 @@ bench-gpu:
 sweep: build .venv/has-test
 	$(BENCH) benches/sweep.py docs/images/speedup.svg
 
-scoreboard: build .venv/has-test .venv/has-frameworks
+scoreboard: build .venv/has-test .venv/has-frameworks .venv/has-scoreboard
 	PYTHONPATH=benches:tests $(BIN)/python -m scoreboard $(ARGS)
 
 faults: build .venv/has-test

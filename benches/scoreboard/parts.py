@@ -10,10 +10,11 @@ PLAIN = [
     "examples",
     "held_out",
 ]
-# These need the group `frameworks`. Their small cases download nothing.
+# These need the group `frameworks`. Only `pretrained` downloads anything.
 WITH_FRAMEWORKS = [
     "trainers",
     "held_out.trainers",
+    "pretrained",
     "comparing.part",
 ]
 
