@@ -121,6 +121,20 @@ def test_drift_does_not_excuse_a_learning_rate(diff, tag, verdict):
     assert where(result) == ((verdict, 80, tag) if verdict == "different" else (verdict, 0, "loss"))
 
 
+@pytest.mark.parametrize(("loss", "verdict"), [(LOSS * LAST_BIT, "rounding"), (LOSS, "different")])
+def test_rounding_moves_a_gradient_further_than_a_loss(diff, loss, verdict):
+    result = diff({"loss": LOSS, "grad_norm": LOSS}, {"loss": loss, "grad_norm": LOSS * 1.005})
+    assert (result.verdict, result.step) == (verdict, 0)
+
+
+@pytest.mark.parametrize(("tags", "verdict"), [(None, "identical"), ("*_loss", "different")])
+def test_a_resume_may_change_the_mean_loss_of_a_job(diff, tags, verdict):
+    a, b = ({"train/loss": LOSS, "train/train_loss": {99: LOSS[n:].mean()}} for n in (0, 50))
+    result = diff(a, b, tags=tags)
+    assert result.verdict == verdict
+    assert "train/train_loss" in str(result)
+
+
 def test_a_given_limit_is_not_called_rounding(diff):
     result = diff({"loss": LOSS}, {"loss": from_step(40, 1.02)}, rtol=0.05)
     assert str(result).startswith("rounding: A and B differ, but by no more than --rtol 0.05\n")

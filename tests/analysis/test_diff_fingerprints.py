@@ -35,10 +35,11 @@ def train(
     loss_of=lambda output: output.square().mean(),
     before_step=lambda step: None,
     metrics=lambda step: {},
+    **options,
 ):
     model = network() if model is None else model
     optimizer = optimizer or torch.optim.Adam(model.parameters())
-    with Monitor(directory, model, optimizer, fingerprint_interval=interval) as monitor:
+    with Monitor(directory, model, optimizer, fingerprint_interval=interval, **options) as monitor:
         for step in steps:
             monitor.on_batch_start(step)
             for part in batch_of(step).chunk(parts):
@@ -62,6 +63,10 @@ def with_output(layer, alter, model=None):
 
 def rounded_otherwise():
     return with_output(0, lambda y: y * 3 / 3)
+
+
+def last_bit_up(tensor):
+    return tensor * (1 + 2**-22)
 
 
 def where(result):
@@ -158,6 +163,19 @@ def test_a_bug_in_a_compiled_model_says_how_to_see_the_layers(plain, tmp_path):
     assert "inside_compiled=True" in result.hints[0]
 
 
+def test_many_unseen_layers_may_add_up_their_rounding(tmp_path):
+    def run(name, is_narrow):
+        torch.manual_seed(0)
+        block = lambda: (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())  # noqa: E731
+        model = nn.Sequential(*(layer for _ in range(8) for layer in block()))
+        model.forward = torch.autocast("cpu", enabled=is_narrow)(model.forward)
+        return train(tmp_path / name, model, range(1), include="output")
+
+    result = reader.diff(run("a", False), run("b", True))
+    assert where(result) == ("rounding", 0, "activations", "output")
+    assert result.error > 0.03
+
+
 def test_a_learning_rate_shows_in_the_update(plain, tmp_path):
     model = network()
     b = train(tmp_path, model, optimizer=torch.optim.Adam(model.parameters(), 2e-3))
@@ -230,6 +248,23 @@ def test_a_resumed_job_in_a_directory_of_its_own(plain, tmp_path, is_loaded):
         assert result.starting_weights == ["1.weight", "1.bias"]
 
 
+def test_of_several_ranks_the_first_in_the_order_of_computation_is_named(plain, tmp_path):
+    for rank in "rank0", "rank1":
+        train(tmp_path / "a" / rank)
+    model = network()
+    train(tmp_path / "b/rank0", model, before_step=lambda _: model[0].weight.grad.neg_())
+    train(tmp_path / "b/rank1", with_output(2, torch.neg))
+    text = str(reader.diff(tmp_path / "a", tmp_path / "b"))
+    assert text.startswith("different: first at step 0, in the output of 2 in the run rank1/train")
+    assert reader.diff(plain, tmp_path / "a").verdict == "identical"
+
+
+def test_runs_that_count_their_steps_differently(plain, tmp_path):
+    result = reader.diff(plain, train(tmp_path, steps=range(1, 4)))
+    assert where(result) == ("different", 1, "weights", "0.weight")
+    assert result.hints[-1].startswith("A begins at step 0 with the same weights as B at step 1.")
+
+
 def test_a_change_between_two_fingerprinted_steps(tmp_path):
     def spoil(step):
         if step == 2:
@@ -242,6 +277,28 @@ def test_a_change_between_two_fingerprinted_steps(tmp_path):
     assert "The last step compared before it is 0" in str(result)
     harmless = train(tmp_path / "c", rounded_otherwise(), range(9), interval=4)
     assert reader.diff(a, harmless).verdict == "rounding"
+
+
+@pytest.mark.parametrize(("step", "is_scaled"), [(0, False), (30, False), (30, True)])
+def test_a_long_run_may_switch_a_relu(tmp_path, step, is_scaled):
+    """One switch changes a part of a gradient. It is unlikely at once, and no common factor."""
+
+    def alter(now):
+        gradient = model[0].weight.grad
+        if now == step and is_scaled:
+            gradient *= 1.03
+        elif now == step:
+            gradient[0, 0] += 0.03 * gradient.norm()
+
+    def run(name, model, **options):
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        return train(tmp_path / name, model, range(step + 1), optimizer, **options)
+
+    a, b = run("a", network()), run("b", model := with_output(0, last_bit_up), before_step=alter)
+    expected = ("different", step, "gradients", "0.weight")
+    if step and not is_scaled:
+        expected = ("rounding", 0, "activations", "0")
+    assert where(reader.diff(a, b)) == expected
 
 
 def test_drift(tmp_path):

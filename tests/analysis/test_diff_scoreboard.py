@@ -1,4 +1,4 @@
-"""The scoreboard of `tallyboard diff`, on two small models that need no download."""
+"""The scoreboard of `tallyboard diff`, on a small transformer that needs no download."""
 
 import pytest
 
@@ -11,8 +11,8 @@ SLOW = {"compiled", "fsdp2"}
 
 def required(subject):
     for case in cases.cases_of(subject):
-        if case.group in (cases.HARMLESS, cases.OUTSIDE, cases.ALONE, cases.BESIDE):
-            is_slow = SLOW.intersection(case.b) or "resnet" in subject
+        if case.group in cases.REQUIRED:
+            is_slow = SLOW.intersection(case.b)
             yield pytest.param(case, id=str(case), marks=[pytest.mark.slow] if is_slow else [])
 
 
@@ -21,7 +21,7 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
 
-@pytest.mark.parametrize("case", [*required("small-transformer"), *required("small-resnet")])
+@pytest.mark.parametrize("case", [*required("small-transformer")])
 def test_verdict(case, cache):
     result = verdict_on(case, cache)
     assert case.is_right(result), result

@@ -10,6 +10,9 @@ from scoreboard.comparing.models import SUBJECTS
 HARMLESS, OUTSIDE = "Harmless changes", "Faults outside the layers"
 ALONE, BESIDE = "float32 bugs, alone", "float32 bugs, beside another kernel"
 BFLOAT16, WITH_NOISE = "bfloat16 bugs against float32", "The same with --noise"
+BOTH_BFLOAT16 = "bfloat16 bugs against bfloat16"
+# In the other groups, rounding hides some bugs.
+REQUIRED = HARMLESS, OUTSIDE, ALONE, BESIDE
 
 _OF_BOTH = [
     *("wrong_epsilon", "transposed_weight", "lost_bias", "scale_off_by_5_percent"),
@@ -35,7 +38,9 @@ class Case:
     exact: bool = False
 
     def __str__(self) -> str:
-        return f"{self.subject}: {' + '.join(self.b)}" + " with --noise" * bool(self.noise)
+        shared = f" with {' + '.join(self.a)}" * bool(self.a)
+        changes = " + ".join(self.b[len(self.a) :])
+        return f"{self.subject}{shared}: {changes}" + " with --noise" * bool(self.noise)
 
     def is_right(self, result) -> bool:
         if self.kind is None:
@@ -68,6 +73,7 @@ def cases_of(subject: str) -> Iterator[Case]:
         yield bug_case(ALONE, subject, name)
         yield bug_case(BESIDE, subject, name, (kernel,))
         yield bug_case(BFLOAT16, subject, name, ("bfloat16",))
+        yield bug_case(BOTH_BFLOAT16, subject, name, common=("bfloat16",))
         # With another kernel, the harmless run is not just the same run without the bug.
         yield bug_case(WITH_NOISE, subject, name, ("bfloat16",), noise=("bfloat16", kernel))
     yield Case(HARMLESS, subject, (), ("bfloat16",), noise=("bfloat16", kernel))

@@ -1,16 +1,14 @@
 """What the errors of a step say about the place of a bug."""
 
-import math
 import statistics
 from collections.abc import Collection
-
-import numpy as np
 
 from tallyboard._analysis.diff import result
 from tallyboard._analysis.diff.distances import Pair
 from tallyboard._analysis.diff.result import Comparison, Point
 from tallyboard._analysis.diff.settings import RANDOM_STATE
-from tallyboard._snapshot.fingerprints import INPUTS, STARTING_WEIGHTS
+from tallyboard._analysis.diff.steps import of_kind
+from tallyboard._snapshot.fingerprints import INPUTS, STARTING_WEIGHTS, FingerprintedStep
 from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENTS, WEIGHTS
 
 # For each kind of tensor, the kind that a result gives, and the words before its name.
@@ -45,16 +43,9 @@ def _name(pair: Pair) -> str:
 def _remark(pair: Pair) -> str:
     if pair.remark or pair.error <= pair.limit or pair.is_update or not pair.a.norm:
         return pair.remark
-    factor = pair.b.norm / pair.a.norm
-    is_multiple = abs(factor - 1) > 1e-3 and _error_apart_from(factor, pair) < pair.error / 10
+    factor = pair.factor
+    is_multiple = abs(factor - 1) > 1e-3 and pair.error_apart_from(factor) < pair.error / 10
     return f"B is A times {factor:.4g}" if is_multiple else ""
-
-
-def _error_apart_from(factor: float, pair: Pair) -> float:
-    """The error that is left if A is multiplied by `factor`."""
-    if not math.isfinite(pair.error) or not pair.scale:
-        return pair.error
-    return float(np.linalg.norm(factor * pair.a.sketch - pair.b.sketch)) / pair.scale
 
 
 def behind_clipping(pairs: list[Pair], first: int, comparison: Comparison) -> int:
@@ -62,9 +53,9 @@ def behind_clipping(pairs: list[Pair], first: int, comparison: Comparison) -> in
     gradients = [i for i, pair in enumerate(pairs) if pair.key.kind == GRADIENTS and pair.a.norm]
     if first not in gradients[:3]:
         return first
-    factor = statistics.median(pairs[i].b.norm / pairs[i].a.norm for i in gradients[:3])
+    factor = statistics.median(pairs[i].factor for i in gradients[:3])
     limit = pairs[first].limit
-    unexplained = [i for i in gradients if _error_apart_from(factor, pairs[i]) > limit]
+    unexplained = [i for i in gradients if pairs[i].error_apart_from(factor) > limit]
     if first in unexplained:
         return first
     if not unexplained:
@@ -125,6 +116,19 @@ def where_to_look(pairs: list[Pair], index: int, settings: Collection[str]) -> l
             f"to {pair.key.layer}. With activation_gradients=True, the Monitor narrows that down."
         ]
     return ["No layer's output was compared, so the cause may lie in any layer, or in the loss."]
+
+
+def same_start(a: FingerprintedStep | None, b: FingerprintedStep | None) -> list[str]:
+    """A sentence if the runs, of which these are the first steps, begin alike at other numbers."""
+    ours, theirs = (of_kind(first, STARTING_WEIGHTS) for first in (a, b))
+    if a is None or b is None or a.step == b.step or not (names := ours.keys() & theirs.keys()):
+        return []
+    if not all(ours[name].is_identical_to(theirs[name]) for name in names):
+        return []
+    return [
+        f"A begins at step {a.step} with the same weights as B at step {b.step}. Either a "
+        "checkpoint was not loaded, or they count steps differently: trainers count from 1."
+    ]
 
 
 def gap(last: int, step: int) -> str:

@@ -152,10 +152,23 @@ def _by_fingerprints(
             omissions.skipped(line)
     if not judged:
         return None
-    result, judge = min(judged, key=lambda each: (_SEVERITY[each[0].verdict], each[0].step or 0))
-    result.compared += [each.coverage.compared() for _, each in judged]
+    result, judge = min(judged, key=lambda each: _precedence(each[0]))
+    result.compared.append(judge.coverage.compared())
+    if len(judged) > 1:
+        result.compared[-1] += f", and those of {counted(len(judged) - 1, 'more run')}"
+    elif judge.may_be_another_rank:
+        result.hints.append(
+            "Only one rank's passes were compared, and gradients come from all. To see the others, "
+            "give the Monitor all_ranks=True."
+        )
     result.only_in_a, result.only_in_b = map(judge.coverage.lone_names, "AB")
     return result, judge
+
+
+def _precedence(result: Comparison) -> tuple[int, int, float]:
+    """A fault in one rank's forward pass reaches the others later, in the gradients."""
+    index = math.inf if result.index is None else result.index
+    return _SEVERITY[result.verdict], result.step or 0, index
 
 
 def _by_curves(curves: Curves, rtol: float | None, omissions: _Omissions) -> Comparison:

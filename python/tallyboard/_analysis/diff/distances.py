@@ -5,6 +5,8 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
 from tallyboard._snapshot.fingerprints import STARTING_WEIGHTS, Fingerprint
 from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, GRADIENTS, WEIGHTS, Key
 
@@ -46,6 +48,17 @@ class Pair:
     def rms(self) -> float:
         """The size of a typical value."""
         return self.norm / math.sqrt(self.elements or 1)
+
+    @property
+    def factor(self) -> float:
+        """B's norm over A's."""
+        return self.b.norm / self.a.norm if self.a.norm else math.inf
+
+    def error_apart_from(self, factor: float) -> float:
+        """The error that is left if A is multiplied by `factor`."""
+        if not math.isfinite(self.error + factor) or not self.scale:
+            return self.error
+        return float(np.linalg.norm(factor * self.a.sketch - self.b.sketch)) / self.scale
 
 
 def pairs_of(a: Tensors, b: Tensors) -> list[Pair]:

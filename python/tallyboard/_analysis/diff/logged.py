@@ -45,6 +45,9 @@ class Curves:
         for kind, of_kind in kinds.items():
             if kind in KINDS:
                 wanted = set(filter(self._is_wanted, of_kind))
+                for tag in sorted(means := tags.job_means(wanted)):
+                    self._left_out["with a job's mean, which a resume starts anew"][tag] = None
+                wanted -= means
                 if wanted:
                     series = [read_series(run, kind, wanted.__contains__, listener) for run in runs]
                     self._add_series(name, *series)

@@ -32,4 +32,4 @@ class Log:
     def _counterpart(self, single: Run) -> list[str]:
         """The run that a single run of another log stands for, if there is one."""
         directory = PurePath(single.files[0].path).parent.name
-        return [name for name in (directory, "train", ".") if name in self.runs][:1]
+        return [name for name in (directory, "train", "rank0/train", ".") if name in self.runs][:1]

@@ -4,13 +4,15 @@ Rounding errors start tiny and grow over many steps. So an error is held against
 that any curve had at an earlier step.
 """
 
+import functools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tallyboard._analysis.diff import tags
+from tallyboard._analysis.diff import rounding, tags
 from tallyboard._analysis.diff.curves import Curve
 from tallyboard._analysis.diff.result import DIFFERENT, ROUNDING, SCALARS, Comparison, Point
 
@@ -20,7 +22,7 @@ Steps: TypeAlias = NDArray[np.int64]
 # float32 sums in another order stay below this.
 _FIRST_LIMIT = 5e-5
 # One ReLU or one sign in Adam that falls the other way turns an error into about its square root.
-_GROWTH = 3.0
+_GROWTH, _GROWTH_IN_GRADIENTS = 3.0, 20.0
 _OVER_NOISE, _POINTS_AHEAD = 5.0, 3
 _USELESS_LIMIT = 0.5
 # An accuracy moves in whole samples. Rounding may change so many of them.
@@ -88,11 +90,21 @@ def _with_growing_limits(timed: list[tuple[Curve, Steps]]) -> list[_Judged]:
     errors = [(at, curve.errors / _cancellation(curve)) for curve, at in metrics]
     peak = _Peak([*errors, _typical_errors(tensors)])
 
+    @functools.cache
+    def rounds_from() -> float:
+        steps = (at[(curve.errors > 0) & (curve.errors <= _FIRST_LIMIT)] for curve, at in timed)
+        return min((int(each[0]) for each in steps if len(each)), default=math.inf)
+
     def judged(curve: Curve, at: Steps) -> _Judged:
         # A schedule does not feel the drift of other curves.
         is_schedule = tags.is_learning_rate(curve.tag)
         earlier = (_Peak([(at, curve.errors)]) if is_schedule else peak).before(at)
-        limits = np.maximum(_FIRST_LIMIT, _GROWTH * np.sqrt(earlier)) * _cancellation(curve)
+        limits = np.maximum(_FIRST_LIMIT, _GROWTH * np.sqrt(earlier))
+        if tags.is_of_gradients(curve.tag):
+            # Rounding in a step's forward pass switches ReLUs in the same step's backward pass.
+            forward = np.maximum(earlier, rounding.FLOAT32 * (at >= rounds_from()))
+            limits = np.maximum(limits, _GROWTH_IN_GRADIENTS * np.sqrt(forward))
+        limits = limits * _cancellation(curve)
         if curve.noise is not None:
             limits = np.maximum(limits, _OVER_NOISE * _errors_around(curve.noise, curve.steps))
         if (curve.errors > limits).any():

@@ -22,9 +22,18 @@ UNITS = {"float16": 3e-4, "bfloat16": 2.5e-3, "tf32": 3e-4, "float8": 4e-2}
 _JUMP, _FINE_JUMP, _FINE_ERROR = 8.0, 70.0, 1e-5
 # Layers without fingerprints, as in a compiled model, may enlarge float32's error to this.
 _AFTER_UNSEEN_LAYERS = 3e-5
+# In any format, each of them may add this share of one operation's error.
+_OF_AN_UNSEEN_LAYER = 0.5
 # An error e in the forward pass switches a share e of the ReLUs and maxima, and each switch changes
 # a gradient wholly. That makes an error of about sqrt(e), and more where one switch weighs much.
 _FEW_SWITCHES, _MANY_SWITCHES, _ONE_SWITCH = 20.0, 4.0, 0.1
+# Switches do not rescale a gradient. So if B's is a multiple of A's, but for a share of the error,
+# it may have only so many times the error of the forward pass, or of the gradients before it.
+_APART_FROM_A_FACTOR, _FACTOR_FROM_FORWARD, _FACTOR_FROM_BACKWARD = 0.3, 100.0, 4.0
+# A switch changes the total norm a little, and clipping passes that on to every gradient.
+_FACTOR_FROM_CLIPPING = 0.02
+# Fewer values than this can agree, or be multiples, by chance.
+_MANY_ELEMENTS = 64
 # A weight's gradient is a sum over the whole batch, whose terms mostly cancel.
 _OF_A_LONG_SUM = 1e-5
 _OVER_NOISE = 4.0
@@ -48,18 +57,29 @@ class Inherited:
 
     weights: float = 0.0
     activations: float = 0.0
+    # The sum of the errors of all earlier forward passes.
+    exposure: float = 0.0
+    # How many times layers without fingerprints have been seen to enlarge an error.
+    gain: float = 1.0
 
     @property
     def largest(self) -> float:
-        """Of both."""
-        return max(self.weights, self.activations)
+        """Of the outputs, and of what the weights' errors come to."""
+        return max(self.gain * self.weights, self.activations)
 
 
-def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, sees_layers: bool) -> None:
-    """Gives a limit to each tensor but the new weights. `unit` is that of the step's arithmetic."""
-    floor = unit if sees_layers else max(unit, _AFTER_UNSEEN_LAYERS)
+def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, unseen: int) -> float:
+    """Gives a limit to each tensor but the new weights, and returns the forward pass's error.
+
+    `unit` is that of the step's arithmetic. `unseen` counts the layers between two fingerprints.
+    """
+    floor = max(unit, _AFTER_UNSEEN_LAYERS) if unseen else unit
     forward, backward = inherited.largest, 0.0
+    # The error at the ReLUs. Where the layers are not seen, it may be as large as any other.
     has_outputs = any(pair.key.kind == ACTIVATIONS for pair in pairs)
+    switching = 0.0 if has_outputs and not unseen else forward
+    if not has_outputs:
+        switching = max(switching, 3 * unit)
     for pair in pairs:
         kind, own_unit = pair.key.kind, unit_of([pair.a.dtype, pair.b.dtype])
         if kind == STARTING_WEIGHTS:
@@ -73,15 +93,19 @@ def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, sees_layers
             pair.limit = 2.0 if forward else 0.0
             continue
         elif kind == ACTIVATIONS:
-            pair.limit = grown(max(floor, forward))
+            pair.limit = grown(max(floor, _OF_AN_UNSEEN_LAYER * unseen * unit, forward))
         elif kind in (ACTIVATION_GRADIENTS, GRADIENTS):
-            switches = _switches(forward if has_outputs else max(forward, 3 * unit))
-            pair.limit = max(grown(max(floor, _OF_A_LONG_SUM, forward, backward)), switches)
+            smooth = grown(max(floor, _OF_A_LONG_SUM, forward))
+            pair.limit = max(smooth, grown(backward), _switches(switching, inherited.exposure))
+            if pair.error > smooth and _is_multiple(pair):
+                pair.limit = min(pair.limit, max(smooth, _largest_factor(switching, backward)))
             backward = max(backward, min(pair.error, pair.limit))
             continue
         else:
             continue
-        forward = max(forward, min(pair.error, pair.limit))
+        passed_on = min(pair.error, pair.limit)
+        forward, switching = max(forward, passed_on), max(switching, passed_on)
+    return switching
 
 
 def follow_noise(pairs: list[Pair], noise: dict[Key, float], unit: float, excess: float) -> None:
@@ -89,19 +113,19 @@ def follow_noise(pairs: list[Pair], noise: dict[Key, float], unit: float, excess
 
     `excess` is how many times larger than its errors those of the incoming weights were.
     """
-    switches = 0.0
+    by_chance = 0.0
     for pair in pairs:
         harmless = noise.get(pair.key, 0.0)
         if not math.isfinite(harmless) or pair.key.kind == INPUTS or pair.is_update:
             continue
         if pair.key.kind == ACTIVATIONS and pair.error:
             # The harmless run may have had no switch by chance.
-            switches = min(max(switches, _switches(pair.error)), _ONE_SWITCH)
+            by_chance = min(max(by_chance, _switches(pair.error)), _ONE_SWITCH)
         limit = _OVER_NOISE * max(excess, 1) * harmless
         # A few values can agree by chance, and float32's errors depend too much on the kernel.
-        if unit > FLOAT32 and harmless > unit / 4 and pair.elements >= 64:
+        if unit > FLOAT32 and harmless > unit / 4 and pair.elements >= _MANY_ELEMENTS:
             is_backward = pair.key.kind in (ACTIVATION_GRADIENTS, GRADIENTS)
-            pair.limit = max(limit, switches * is_backward)
+            pair.limit = max(limit, by_chance * is_backward)
             excess = max(excess, min(pair.error, pair.limit) / harmless)
         else:
             pair.limit = max(pair.limit, limit)
@@ -112,9 +136,30 @@ def typical(errors: Iterable[float]) -> float:
     return statistics.median([*errors] or [0.0])
 
 
-def _switches(forward_error: float) -> float:
-    root = math.sqrt(forward_error)
-    return min(_FEW_SWITCHES * root, _ONE_SWITCH + _MANY_SWITCHES * root)
+def _switches(forward_error: float, exposure: float = 0.0) -> float:
+    """The error that switched ReLUs may give a gradient.
+
+    In a small layer a switch is rare and weighs much. Each step is another chance of one, so the
+    limit grows with `exposure`, the sum of the earlier steps' errors.
+    """
+    if not forward_error:
+        return 0.0
+    few = _FEW_SWITCHES * math.sqrt(forward_error + exposure)
+    return min(few, _ONE_SWITCH + _MANY_SWITCHES * math.sqrt(forward_error))
+
+
+def _largest_factor(forward_error: float, backward_error: float) -> float:
+    """How far from 1 rounding may take a factor between two gradients."""
+    if not backward_error:  # The loss's own gradient may be a difference of nearly equal values.
+        return _switches(forward_error)
+    by_clipping = min(_switches(forward_error), _FACTOR_FROM_CLIPPING)
+    from_forward = _FACTOR_FROM_FORWARD * forward_error
+    return max(by_clipping, from_forward, _FACTOR_FROM_BACKWARD * backward_error)
+
+
+def _is_multiple(pair: Pair) -> bool:
+    is_large = pair.elements >= _MANY_ELEMENTS
+    return is_large and pair.error_apart_from(pair.factor) < _APART_FROM_A_FACTOR * pair.error
 
 
 def _is_whole(pair: Pair) -> bool:

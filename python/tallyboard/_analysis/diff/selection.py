@@ -20,11 +20,11 @@ _OF_THE_BATCH = INPUTS, ACTIVATIONS, ACTIVATION_GRADIENTS
 def splits_batch_differently(a: FingerprintedStep, b: FingerprintedStep) -> str:
     """Says why the runs' inputs and outputs are other parts of the batch, if they are."""
     if a.data_parallel_ranks != b.data_parallel_ranks:
-        return f"{a.data_parallel_ranks} data-parallel ranks in A, {b.data_parallel_ranks} in B"
+        return f"data-parallel ranks: {a.data_parallel_ranks} in A, {b.data_parallel_ranks} in B"
     if (ranks := [step.environment.get("ranks") for step in (a, b)])[0] != ranks[1]:
-        return f"tensor parallelism over {ranks[0]} ranks in A, {ranks[1]} in B"
+        return f"ranks, with tensor parallelism: {ranks[0]} in A, {ranks[1]} in B"
     if a.forward_passes != b.forward_passes:
-        return f"{a.forward_passes} micro-batches a step in A, {b.forward_passes} in B"
+        return f"micro-batches a step: {a.forward_passes} in A, {b.forward_passes} in B"
     return ""
 
 

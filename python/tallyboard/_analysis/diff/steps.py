@@ -37,7 +37,7 @@ class Walker:
 
     def __init__(self, steps: Iterable[FingerprintedStep]) -> None:
         self._steps = iter(steps)
-        self.current = next(self._steps, None)
+        self.first = self.current = next(self._steps, None)
         self.previous: FingerprintedStep | None = None
         # The steps that the other run lacks.
         self.lone = StepRange()

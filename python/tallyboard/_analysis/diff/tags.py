@@ -1,6 +1,7 @@
 """What a tag's name says about comparing it."""
 
 import re
+from collections.abc import Collection
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _OF_THE_MACHINE = frozenset(
@@ -14,6 +15,7 @@ _MORE_OF_THE_MACHINE = re.compile(r"(/|per.)s\b|DeviceStatsMonitor", re.IGNORECA
 # A metric may have one of those words in its name, such as MS-SSIM or a loss over time.
 _OF_THE_MODEL = frozenset({"loss", "ssim", "accuracy", "acc", "reward", "weight", "bias"})
 _OF_A_TENSOR = re.compile(r"weight(?!.?decay)|bias|grad|param|update_ratio|activation", re.I)
+_TRAINING_LOSSES = frozenset({"loss", "train/loss", "trainer/loss"})
 _LEARNING_RATE = re.compile(r"(^|/)(lr|learning.?rate)($|[/-]|_\d)", re.IGNORECASE)
 # The share of unchanged weights counts roundings, so it differs wherever they do.
 _SUMMARIES = "_overview/", "flight_recorder/", "unchanged_share"
@@ -48,6 +50,17 @@ def is_learning_rate(tag: str) -> bool:
 def is_of_one_tensor(tag: str) -> bool:
     """Whether it describes weights, gradients or activations."""
     return not is_loss(tag) and _OF_A_TENSOR.search(tag) is not None
+
+
+def is_of_gradients(tag: str) -> bool:
+    """Whether it describes one gradient, or all of them."""
+    return is_of_one_tensor(tag) and "grad" in tag.lower()
+
+
+def job_means(tags: Collection[str]) -> set[str]:
+    """The mean loss that a transformers Trainer logs at its end, if the losses are there too."""
+    has_losses = not _TRAINING_LOSSES.isdisjoint(tags)
+    return {"train/train_loss", "trainer/train_loss"}.intersection(tags) if has_losses else set()
 
 
 def is_monitors_summary(tag: str) -> bool:

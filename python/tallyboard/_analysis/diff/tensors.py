@@ -1,7 +1,7 @@
 """Compares the fingerprints of two runs, step after step, up to the first real change."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tallyboard._analysis.diff import clues, rounding, selection, settings
 from tallyboard._analysis.diff.coverage import Coverage
@@ -22,6 +22,7 @@ from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIEN
 Steps = Iterable[FingerprintedStep]
 
 _MATMUL_FORMATS = {"high": "tf32", "medium": "bfloat16"}
+_MODULES_FOR_AN_OUTPUT = 4
 
 
 class TensorJudge:
@@ -35,6 +36,8 @@ class TensorJudge:
         self.output_limit = 0.0
         # The steps without fingerprints just before a real change.
         self.unseen_steps = range(0)
+        # Whether a real change was first seen in a gradient that several ranks add to.
+        self.may_be_another_rank = False
         self._result = Comparison()
         self._settings: dict[str, Setting] = {}
         self._updates, self._inherited = Updates(), rounding.Inherited()
@@ -77,7 +80,8 @@ class TensorJudge:
             # Steps that were not seen have changed the weights about as they are after this one.
             inherited.weights = max(inherited.weights, weights)
             self._noise_in_weights = max(self._noise_in_weights, noise_in_weights)
-        rounding.set_limits(pairs, unit, inherited, _sees_layers(pairs))
+        unseen = _unseen_layers(pairs, a.modes)
+        forward = rounding.set_limits(pairs, unit, inherited, unseen)
         if noise:
             excess = inherited.weights / self._noise_in_weights if self._noise_in_weights else 1
             rounding.follow_noise(pairs, {pair.key: pair.error for pair in noise}, unit, excess)
@@ -93,7 +97,10 @@ class TensorJudge:
         if self._result.drift_step is not None:
             _excuse_drift(pairs)
         outputs = [pair for pair in pairs if pair.key.kind == ACTIVATIONS]
-        self._inherited = rounding.Inherited(weights, _largest(pair.error for pair in outputs))
+        activations = _largest(pair.error for pair in outputs)
+        gain = max(inherited.gain, activations / max(unit, inherited.weights)) if unseen else 1
+        exposure = inherited.exposure + forward
+        self._inherited = rounding.Inherited(weights, activations, exposure, gain)
         self._noise_in_weights = noise_in_weights
 
     def _errors_of_noise(self, step: int) -> list[Pair]:
@@ -122,6 +129,10 @@ class TensorJudge:
             # A factor that all gradients share has its own hint, and is no layer's fault.
             if index != beyond[0] or not result.hints:
                 result.hints[:0] = clues.where_to_look(pairs, index, self._settings)
+            is_shared = a.data_parallel_ranks > 1 and pairs[index].key.kind == GRADIENTS
+            self.may_be_another_rank = is_shared and not self.coverage.split
+            if result.starting_weights:
+                result.hints += clues.same_start(self._a.first, self._b.first)
             if self._last is not None and not self._a.follows(self._last):
                 self.unseen_steps = range(self._last.step + 1, a.step)
                 result.hints.append(clues.gap(self._last.step, a.step))
@@ -150,11 +161,16 @@ def _unit_of_arithmetic(*steps: FingerprintedStep) -> float:
     return rounding.unit_of(formats)
 
 
-def _sees_layers(pairs: list[Pair]) -> bool:
-    """Whether most layers with weights have their outputs compared."""
+def _unseen_layers(pairs: list[Pair], modules: Collection[str]) -> int:
+    """How many layers there are for each output that is compared, or 0 if most have their own."""
     trained = {pair.key.layer for pair in pairs if pair.key.kind == WEIGHTS}
     seen = {pair.key.name for pair in pairs if pair.key.kind == ACTIVATIONS}
-    return 2 * len(trained & seen) >= len(trained)
+    if 2 * len(trained & seen) < len(trained):
+        return math.ceil(len(trained) / max(len(seen), 1))
+    # A Monitor's `include` leaves out a layer's weights too. Many modules are never called.
+    leaves = {*modules} - {name.rpartition(".")[0] for name in modules}
+    each = len(leaves) // max(len(seen), 1)
+    return each if each >= _MODULES_FOR_AN_OUTPUT else 0
 
 
 def _excuse_drift(pairs: list[Pair]) -> None:

@@ -59,7 +59,8 @@ def _headline(comparison: Comparison) -> str:
 
 def _subject(comparison: Comparison, point: Point) -> str:
     if point.kind != SCALARS:
-        return f"the {point.label}"
+        is_only_run = comparison.run in (".", "train")
+        return f"the {point.label}" + f" in the run {comparison.run}" * (not is_only_run)
     return f"the curve {point.name}" + f" of the run {comparison.run}" * (comparison.run != ".")
 
 
