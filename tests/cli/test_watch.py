@@ -62,6 +62,17 @@ def test_a_program_without_torch_is_left_alone(program):
     assert not os.path.exists("runs")
 
 
+@pytest.mark.parametrize("program", [["./train.sh"], ["./train.py"], [sys.executable, "train.py"]])
+def test_a_path_may_be_that_of_any_program(program):
+    Path("train.sh").write_text(f"#!/bin/sh\n'{sys.executable}' train.py\n")
+    Path("train.py").write_text("raise SystemExit(7)")
+    for name in "train.sh", "train.py":
+        Path(name).chmod(0o755)
+    done = watch(*program)
+    assert done.returncode == 7
+    assert done.stderr.startswith("tallyboard watch: saw no training")
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

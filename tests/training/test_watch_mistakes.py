@@ -113,9 +113,15 @@ def with_layers_in_a_list():
     fit(model := Listing(), adam(model), STEPS)
 
 
+def validated_without_its_wrapper():
+    fit(nn.Sequential(model := network()), adam(model), STEPS)
+    validate(model)
+
+
 @pytest.mark.parametrize(
     ("check", "program"),
     [
+        ("validated-in-train-mode", validated_without_its_wrapper),
         ("optimizer-mismatch", with_an_optimizer_of_a_copy),
         ("not-optimized", with_a_head_in_no_optimizer),
         ("hidden-parameter", with_layers_in_a_list),

@@ -28,12 +28,17 @@ def launch(arguments: list[str], variables: Mapping[str, str] | None = None) -> 
     paths = [os.path.dirname(_startup.__file__), os.environ.get("PYTHONPATH")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     environment |= variables or {}
-    program = None
-    if not os.path.exists(arguments[0]):
-        beside_python = os.path.dirname(sys.executable)
-        program = shutil.which(arguments[0], path=beside_python) or shutil.which(arguments[0])
+    program = _executable(arguments[0])
     command = [program, *arguments[1:]] if program else [sys.executable, *arguments]
     if sys.platform == "win32":
         return subprocess.call(command, env=environment)
     # The same process, so that signals and the exit status are the program's own.
     return os.execve(command[0], command, environment)
+
+
+def _executable(name: str) -> str | None:
+    """The program that a shell would start, unless `name` is something for Python to run."""
+    if not os.path.exists(name):
+        return shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
+    is_python = os.path.splitext(name)[1].startswith(".py")
+    return shutil.which(name) if os.path.dirname(name) and not is_python else None

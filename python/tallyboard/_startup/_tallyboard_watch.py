@@ -47,8 +47,19 @@ def start() -> None:
             lines = importlib.import_module("tallyboard._cli.watch_summary").take(settings())
         with suppress(OSError, ValueError):
             print(*lines, sep="\n", file=sys.__stderr__, flush=True)
+        _recall_interrupt()
 
     hook = importlib.import_module("_tallyboard_import_hook").AfterImport(watch, ["torch"])
     sys.meta_path.insert(0, hook)
     if os.getpid() == reporter:
         atexit.register(summarize)  # Registered first, so it runs last.
+
+
+def _recall_interrupt() -> None:
+    """After an uncaught Ctrl-C, Python ends by that signal, so that a shell's loop ends too.
+
+    It goes by how the last `exec` of a string has ended, and an import at exit may have run one.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")

@@ -43,8 +43,9 @@ class Entries(Probe):
 
         Unless `is_validating`, only a call with no autograd may turn out to be a validation's.
         """
+        has_changed = contents is not self._contents or is_validating != self._is_validating
         self._inspects_training, self._is_validating = training, is_validating
-        if (contents is None or contents is not self._contents) and not self._stays:
+        if (contents is None or has_changed) and not self._stays:
             hooks.remove_all(self._handles)
         self._contents, self._is_inside_root = contents, False
         if contents is None or self._handles:
@@ -89,7 +90,8 @@ class Entries(Probe):
             if is_container or (name and next(part.parameters(), None) is None):
                 continue
             found += 1
-            if name in self._called or not self._are_known:
+            # A validation may call the model without the wrapper that it is trained in.
+            if name in self._called or not self._are_known or self._is_validating:
                 yield name, part
 
     @guarded
