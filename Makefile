@@ -53,6 +53,7 @@ test-benches: build .venv/has-test .venv/has-browser
 	$(BIN)/python benches/sweep.py target/speedup.svg >/dev/null
 	$(BIN)/python benches/gpu.py >/dev/null
 	PYTHONPATH=tests $(BIN)/python benches/faults.py
+	$(BIN)/python benches/checks.py --steps 20 --rounds 1 >/dev/null
 	$(BIN)/python benches/soak.py --steps 500
 	PYTHONPATH=tests $(BIN)/python benches/soak_spool.py
 
