@@ -47,7 +47,7 @@ def _piece(text: str, size: int) -> NDArray[np.uint8]:
     font = _font(size)
     image = Image.new("L", (math.ceil(font.getlength(text)), size + size // 4))
     ImageDraw.Draw(image).text((0, 0), text, 255, font)
-    return (np.asarray(image) // (256 // LEVELS)).astype(np.uint8)
+    return np.asarray(np.asarray(image) // (256 // LEVELS), np.uint8)
 
 
 @lru_cache

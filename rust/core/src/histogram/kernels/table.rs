@@ -25,8 +25,9 @@ pub(super) fn count<S: Simd, T: Float, const PITCH: usize>(
     let (groups, tail) = block.as_chunks::<GROUP>();
     if has_many_zeros(simd, groups) {
         let mut others = [T::NAN; BLOCK];
-        // Only AVX-512 has longer blocks. The loop over their parts would slow the others.
-        if size_of::<T::Native<S>>() < 64 {
+        // Only AVX-512 and the tests' model of it have longer blocks. The loop over their parts
+        // would slow the others.
+        if size_of::<T::Native<S>>() < 64 && !cfg!(test) {
             counter.skipping_zeros(simd, groups, &mut moments, &mut others);
         } else {
             for groups in groups.chunks(BLOCK / GROUP) {
