@@ -17,6 +17,8 @@ from support.events import read_scalars, read_values
 from support.samples import BINS, TENSORS, assert_same, assert_same_statistics, pair
 from support.stand_in import DEVICE, counting
 
+pytestmark = pytest.mark.slow
+
 BUFFER = 4096
 
 

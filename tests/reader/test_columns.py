@@ -168,7 +168,8 @@ def test_nothing_is_sampled_and_columns_can_be_changed(writer, tmp_path):
 def test_no_heavy_import(writer, tmp_path):
     log_everything(writer)
     code = "import sys; from tallyboard import reader\n"
-    code += "for name in reader.__all__: getattr(reader, name)(sys.argv[1])\n"
+    code += "for name in {*reader.__all__} - {'diff'}: getattr(reader, name)(sys.argv[1])\n"
+    code += "reader.diff(sys.argv[1], sys.argv[1])\n"
     loaded = python("-c", code + "print(*sys.modules)", tmp_path).stdout.split()
     assert "tallyboard.reader" in loaded
     assert not {"google.protobuf", "pandas", "tensorboard", "fsspec", "PIL"} & set(loaded)

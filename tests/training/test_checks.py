@@ -74,7 +74,7 @@ def test_a_layer_that_often_has_huge_values_is_not_blamed_for_them():
 
 
 def test_an_adapter_that_grows_from_zero_is_not_blamed():
-    steps = [[("adapter", 1e-4 * n**2), ("a", 1), ("b", 9 if n == 8 else 1)] for n in range(9)]
+    steps = [[(("lora",), 1e-4 * n**2), ("a", 1), ("b", 9 if n == 8 else 1)] for n in range(9)]
     culprit = Recording([recorded(n, each) for n, each in enumerate(steps)], 8).culprit
     assert (culprit.series.name, culprit.step) == ("b", 8)
 

@@ -139,8 +139,8 @@ def test_a_record_that_cannot_be_read_costs_only_itself(tmp_path, content, words
     assert f"not checked (unreadable): 1 record {words}" in tallyboard("diagnose", tmp_path).out
 
 
-def train(directory, model, inputs_at, steps=12, before=lambda step: None, **options):
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def train(directory, model, inputs_at, steps=12, before=lambda step: None, kind="SGD", **options):
+    optimizer = getattr(torch.optim, kind)(model.parameters(), 0.01)
     with (
         warnings.catch_warnings(record=True, action="always") as caught,
         Monitor(directory, model, optimizer, **options) as monitor,
@@ -184,7 +184,8 @@ def test_a_spike_and_a_layer_alarm_give_one_warning(tmp_path, input_factor):
         return torch.randn(64, 4) * (input_factor if step == 20 else 1)
 
     options = {"distribution_interval": 5, "flight_recorder": 16}
-    findings, messages = train(tmp_path, model, inputs_at, 21, spoil, **options)
+    # SGD would follow the huge gradient, and make every layer jump.
+    findings, messages = train(tmp_path, model, inputs_at, 21, spoil, "Adam", **options)
     [warning] = [each for each in findings if each.level == "warning"]
     assert (warning.subject.split(", ")[-1], [warning.message]) == ("1", messages)
     assert "spikes" in [each.check for each in findings]

@@ -13,6 +13,8 @@ from tallyboard.training._probes.fingerprinting import fingerprint_of
 from support import stand_in
 from support.fingerprints import assert_same, reference, steps_of
 
+pytestmark = pytest.mark.slow
+
 
 def train(directory, model, **options):
     """What the device was asked for in each step."""

@@ -21,6 +21,8 @@ from tallyboard.training._probes import taps
 
 from support.watching import assert_describes, logged, names_below
 
+pytestmark = pytest.mark.slow
+
 DUE = {"summary_interval": 2, "distribution_interval": 2}
 LAYERS = [f"blocks.{block}.{name}" for block in range(3) for name in ("up", "relu", "down")]
 
@@ -124,7 +126,6 @@ def test_the_same_histograms_and_weights_from_as_many_graphs(tmp_path, truth, wa
     assert_true(tmp_path, truth)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_torch_that_cannot_tap_gradients(tmp_path, truth, way, backend, monkeypatch):
@@ -139,7 +140,6 @@ def test_a_torch_that_cannot_tap_gradients(tmp_path, truth, way, backend, monkey
     assert "activation_gradients/blocks.0.up" not in logged(tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)  # With no cache, the C++ compiler takes a minute.
 def test_inductor(tmp_path, truth):
     unwatched = train(whole(network(), "inductor"))

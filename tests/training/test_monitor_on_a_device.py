@@ -17,6 +17,8 @@ from tallyboard.training._probes import sizes
 from support import stand_in
 from support.watching import logged, lost_shares, measured
 
+pytestmark = pytest.mark.slow
+
 PARAMETERS, LAYERS = 7, 5
 
 

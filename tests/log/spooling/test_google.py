@@ -12,6 +12,8 @@ from support.google_store import google_store
 from support.processes import fork, join, run
 from support.steps import log_steps, read_steps
 
+pytestmark = pytest.mark.slow
+
 URL = "gs://bucket/team/run"
 
 
