@@ -11,7 +11,7 @@ from scoreboard.cases import outcome
 
 
 def main():
-    known = parts.PLAIN + parts.WITH_FRAMEWORKS
+    known = parts.PLAIN + parts.WITH_FRAMEWORKS + parts.DOWNLOADING
     parser = argparse.ArgumentParser("python -m scoreboard", description=__doc__)
     parser.add_argument("parts", nargs="*", default=known, help=f"any of {', '.join(known)}")
     parser.add_argument("--small", action="store_true", help="only the cases that CI runs")

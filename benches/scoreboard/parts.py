@@ -10,13 +10,14 @@ PLAIN = [
     "examples",
     "held_out",
 ]
-# These need the group `frameworks`. Only `pretrained` downloads anything.
+# These need the group `frameworks`. Their small cases download nothing.
 WITH_FRAMEWORKS = [
     "trainers",
     "held_out.trainers",
-    "pretrained",
     "comparing.part",
 ]
+# CI runs no case of these, since each downloads a model.
+DOWNLOADING = ["pretrained"]
 
 
 def cases(parts):

@@ -112,6 +112,7 @@ def test_a_monitors_findings_are_printed_once_and_stay_text(tmp_path):
     status, out, _ = tallyboard("diagnose", tmp_path, "--json", encoding="ascii")
     assert (status, json.loads(out)) == (1, [{"run": "train", **finding._asdict()}])
     out = tallyboard("diagnose", tmp_path).out
-    assert f"  warning at step 5 [divergence] loss\\x1b[2J é\n    {finding.message}\n" in out
+    message = finding.message.removeprefix("divergence at step 5: ")
+    assert f"  warning at step 5 [divergence] loss\\x1b[2J é\n    {message}\n" in out
     with on_a_terminal("diagnose", tmp_path, columns=50) as (_, read_until):
         assert max(map(len, read_until("bad data.").splitlines())) <= 50

@@ -195,3 +195,15 @@ def test_a_failure_in_a_probe_gives_one_warning_and_training_goes_on(tmp_path, m
         watched, _ = train(tmp_path)
     assert len(caught) == 1
     torch.testing.assert_close(watched, train(None)[0], rtol=0, atol=0)
+
+
+def test_unshuffled_epochs_that_divide_the_interval_are_no_repeated_batch(tmp_path):
+    model, batches = nn.Linear(4, 1), torch.randn(25, 8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with Monitor(tmp_path, model, optimizer) as monitor:
+        for step in range(301):
+            optimizer.zero_grad()
+            model(batches[step % 25]).square().mean().backward()
+            optimizer.step()
+            monitor.on_batch_end(step, {})
+    assert monitor.findings == []

@@ -94,11 +94,11 @@ def _blame(build, layer, fault, directory):
 
 
 def _cases(build):
-    name, small = name_of(build), build is models.minilm
-    yield healthy(partial(fine_tune, build), name, row="Healthy fine-tunes", small=small)
+    name = name_of(build)
+    yield healthy(partial(fine_tune, build), name, row="Healthy fine-tunes", small=False)
     for layer, fault in _FAULTS[build].items():
         run = partial(_blame, build, layer, fault)
-        yield Case("Faults in one layer", f"{name}: {name_of(fault)}", run, small)
+        yield Case("Faults in one layer", f"{name}: {name_of(fault)}", run, small=False)
 
 
 CASES = [case for build in _FAULTS for case in _cases(build)]

@@ -63,7 +63,7 @@ def finding_lines(findings: Iterable[Finding]) -> list[str]:
     found = []
     for check, level, subject, step, message in sorted(findings, key=lambda f: f.level != WARNING):
         found += _wrapped(f"{level} at step {step} [{check}] {subject}", "  ")
-        found += _wrapped(message, "    ")
+        found += _wrapped(message.removeprefix(f"{check} at step {step}: "), "    ")
     return found
 
 

@@ -38,14 +38,15 @@ class BatchRepeats(Check):
         if not seen.input_checksums or (self._last is not None and seen.step == self._last[0]):
             return None
         checksums = [checksum() for checksum in seen.input_checksums]
-        repeats = self._last is not None and checksums == self._last[1]
+        # Steps that are a whole number of epochs apart may well have the same batch.
+        repeats = seen.follows and self._last is not None and checksums == self._last[1]
         self._last, self._steps = (seen.step, checksums), self._steps + 1 if repeats else 1
         if self._steps < _REPEATS:
             return None
         return Verdict(
             "inputs",
-            f"the model was given the same input in the last {self._steps} steps that were "
-            "inspected. If that goes on, it only learns that batch by heart. Unless that is meant, "
+            f"the model was given the same input in {self._steps} steps in a row. If that goes on, "
+            "it only learns that batch by heart. Unless that is meant, "
             "look for next(iter(loader)) or a random seed inside the loop",
         )
 
