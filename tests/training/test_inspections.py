@@ -207,3 +207,37 @@ def test_unshuffled_epochs_that_divide_the_interval_are_no_repeated_batch(tmp_pa
             optimizer.step()
             monitor.on_batch_end(step, {})
     assert monitor.findings == []
+
+
+def test_an_average_that_hardly_moves_is_not_unused(tmp_path):
+    def network():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+
+    both = nn.ModuleDict({"model": network(), "average": network()})
+    optimizer = torch.optim.SGD(both.model.parameters(), 0.01)
+    with Monitor(tmp_path, both, optimizer) as monitor:
+        for step in range(30):
+            optimizer.zero_grad()
+            both.model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            both.average[0].weight.data.lerp_(both.model[0].weight.data, 0.1)
+            monitor.on_batch_end(step, {})
+    assert monitor.findings == []
+
+
+@pytest.mark.parametrize(
+    ("clears", "expected"), [(True, "growth"), (False, "gradients-not-cleared")]
+)
+def test_an_alarm_that_a_mistake_explains_is_a_note(tmp_path, clears, expected):
+    model = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    monitor = Monitor(tmp_path, model, optimizer, distribution_interval=5)
+    with warnings.catch_warnings(action="ignore", category=TallyboardWarning), monitor:
+        for step in range(41):
+            if clears:
+                optimizer.zero_grad()
+            model(torch.randn(64, 4) * (200 if step > 20 else 1)).square().mean().backward()
+            optimizer.step()
+            monitor.on_batch_end(step, {})
+    assert [each.check for each in monitor.findings if each.level == "warning"] == [expected]
+    assert "growth" in [each.check for each in monitor.findings]

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import skimage.data
 import soundfile
 import torch
 from torch.nn import functional
@@ -55,6 +56,4 @@ def utterances():
 
 @cache
 def _photograph(name):
-    import skimage.data  # The cases that CI runs do without it.
-
     return torch.from_numpy(getattr(skimage.data, name)()).permute(2, 0, 1)[None] / 255

@@ -1,6 +1,6 @@
 """The way of a training step: from the clock, through the probes, to the checks and the output."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tallyboard._errors import OnceWarner
@@ -130,8 +130,10 @@ class Steps:
         self._speedometer.restart()
         self.tell(self._inspections.take_findings() + self._checks.divergence.take_findings())
 
-    def tell(self, findings: Iterable[Finding]) -> None:
+    def tell(self, findings: list[Finding]) -> None:
         """Lists, stores and raises findings. Since it may raise, write the step first."""
+        if findings:
+            self._checks.expect_consequences(findings)
         has_trained = self._clock.reports or self._clock.announced is not None
         self._findings.report(findings, self._run if has_trained else self._validation.run)
 

@@ -33,6 +33,8 @@ class Checks:
         # A fault in a layer may show as both of these, and gets only the first warning.
         self._blaming_spike: tuple[int, str] | None = None
         self._alarm_step: int | None = None
+        # Whether a mistake has been named that makes every update too large.
+        self._overshoots = False
         # For each gradient norm: the last step at which it overflowed, and how many in a row did.
         self._overflows: dict[str, tuple[int, int]] = {}
 
@@ -73,6 +75,10 @@ class Checks:
             is_new |= self.spikes.starts_new_spike(outlier, reports)
         return is_new
 
+    def expect_consequences(self, told: list[Finding]) -> None:
+        """The spikes and alarms that these findings explain will only be notes."""
+        self._overshoots |= any(each.check == "gradients-not-cleared" for each in told)
+
     def take_findings(
         self, replay: Callable[[int], Recording] | None, gradients: Callable[[int], Snapshot]
     ) -> list[Finding]:
@@ -98,6 +104,8 @@ class Checks:
                 agrees = onset.jumped is None or onset.jumped.layer == culprit
                 if agrees and step > onset.usual_step:
                     continue
+                if self._overshoots and onset.jumped is None:
+                    finding = finding._replace(level=NOTE)
                 self._alarm_step = finding.step
                 findings = [f._replace(level=NOTE) if f.check == SPIKES else f for f in findings]
             findings = [*findings, finding]
@@ -118,7 +126,7 @@ class Checks:
     def _of_spike(self, spike: Outlier, recording: Recording | None) -> list[Finding]:
         step = spike.origin.step
         is_explained = self._alarm_step is not None and step < self._alarm_step + COOL_DOWN
-        findings = _of_spike(spike, recording, may_warn=not is_explained)
+        findings = _of_spike(spike, recording, may_warn=not (is_explained or self._overshoots))
         if recording and recording.culprit and any(each.level == WARNING for each in findings):
             self._blaming_spike = step, recording.culprit.series.name
         return findings

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tallyboard.training._checks.mistakes.check import Check, Verdict, quoted, subject
 from tallyboard.training._checks.mistakes.facts import Inspection, LayerCall, Trace
@@ -71,7 +71,12 @@ class Flow:
         """The trainable parameters that have never had a gradient, and that nothing has moved."""
         history = self._history
         others = history.with_gradient | history.moved
-        return [name for name in history.trainable() if name not in others]
+        names = [name for name in history.trainable() if name not in others]
+        if not names or not (copies := _modules_around(history.moved - history.with_gradient)):
+            return names
+        # An average of the weights moves with no gradient, and some of its tensors hardly at all.
+        copies -= _modules_around(history.with_gradient)
+        return [name for name in names if copies.isdisjoint(_modules_around([name]))]
 
     def zeroed(self) -> list[str]:
         """The trainable parameters whose gradient has only ever been zero, several times."""
@@ -272,3 +277,7 @@ def _with_autograd(calls: list[LayerCall]) -> list[tuple[LayerCall, bool]]:
             name = name.rpartition(".")[0]
         found.append((call, known.get(name, True)))
     return found[::-1]
+
+
+def _modules_around(parameters: Iterable[str]) -> set[str]:
+    return {name[:end] for name in parameters for end, letter in enumerate(name) if letter == "."}
