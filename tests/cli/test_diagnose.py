@@ -67,6 +67,9 @@ LATE = slice(200, None)
         ({"loss": falling(), "a": falling(LATE)}, [("divergence", "warning", "a", 200)]),
         ({"loss": falling(), "norm": falling([0, 90], INF)}, [("divergence", "note", "norm", 0)]),
         ({"best_loss": falling([0, 1], INF)}, [("divergence", "note", "best_loss", 0)]),
+        ({"accuracy": [NAN]}, [("divergence", "note", "accuracy", 0)]),
+        ({"hparam/loss": [NAN]}, [("divergence", "note", "hparam/loss", 0)]),
+        ({"loss": [NAN]}, [("divergence", "warning", "loss", 0)]),
         ({"loss": [INF] * 3}, [("divergence", "warning", "loss", 0)]),
     ],
 )
@@ -103,6 +106,15 @@ def test_it_says_what_was_not_checked(tmp_path):
     assert ours.startswith("ours/train: 0 warnings and 0 notes from 2 checks\n")
     assert "GradScaler): stalled-scaler\n" in ours
     assert "run 'other': not checked" in tallyboard("diagnose", tmp_path, "--json").err
+
+
+def test_in_a_sweep_warnings_come_first_and_gaps_once(tmp_path):
+    diagnosed(tmp_path / "a", loss=falling())
+    diagnosed(tmp_path / "b", loss=falling(LATE))
+    first, second, total = tallyboard("diagnose", tmp_path).out.split("\n\n")
+    assert first.startswith("b: 1 warning")
+    assert second.endswith("\n  not checked: the same as in b")
+    assert total == "Runs with a warning: 1 of 2, listed first\n"
 
 
 def test_a_monitors_findings_are_printed_once_and_stay_text(tmp_path):

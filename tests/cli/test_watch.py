@@ -82,7 +82,8 @@ def test_a_path_may_be_that_of_any_program(program):
         (["--steps", "0", "train.py"], "'0' is not a whole number above 0"),
         (["--skip", "speed,spike", "train.py"], "did you mean 'spikes'"),
         (["--flight-recorder", "2", "train.py"], "at least 4"),
-        (["--log-dir", __file__ + "/logs", "train.py"], "Not a directory"),
+        (["--log-dir", __file__, "train.py"], "is a file"),
+        (["--log-dir", __file__ + "/logs", "train.py"], "is a file"),
     ],
 )
 def test_a_bad_option_is_refused_before_the_program_starts(arguments, complaint, monkeypatch):

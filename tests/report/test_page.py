@@ -342,6 +342,14 @@ def test_odd_values(browser, tmp_path):
         assert column(page, "all nan") == ["NaN", "NaN"]
 
 
+def test_a_small_constant_does_not_look_like_zero(browser, tmp_path):
+    with SummaryWriter(tmp_path / "log") as writer:
+        for step in range(5):
+            writer.add_scalar("loss", 0.003, step)
+    with opened_report(browser, report_of(tmp_path / "log").path) as page:
+        assert layout(page, LOSS, "yaxis.range") == pytest.approx([0, 0.006])
+
+
 def test_a_log_with_no_values(browser, tmp_path):
     write_run(tmp_path / "log")
     with opened_report(browser, report_of(tmp_path / "log").path) as page:

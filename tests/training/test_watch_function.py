@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tallyboard import TallyboardWarning
+from tallyboard import TallyboardWarning, reader
 from tallyboard.training import Monitor, watch
 from tallyboard.training._probes.activations import ActivationProbe
 from tallyboard.training._steps import Steps
@@ -79,6 +79,26 @@ def test_without_an_optimizer_it_finds_one_or_does_without(tmp_path):
             losses.append(loss.item())
     assert curves(tmp_path / "by hand")["loss"] == numbered(losses)
     assert len(curves(tmp_path / "by hand")["total_gradient_norm"]) == STEPS
+
+
+def test_an_optimizer_that_takes_over_is_followed(tmp_path):
+    optimizer = adam(model := network())
+    with watch(tmp_path, model, optimizer) as monitor:
+        losses = fit(model, optimizer) + fit(model, torch.optim.SGD(model.parameters(), 0.01))
+    found = curves(tmp_path)
+    assert found["loss"] == numbered(losses)
+    assert found["learning_rate/0"][2 * STEPS] == pytest.approx(0.01)
+    assert monitor.findings == []
+
+
+def test_fingerprints_leave_out_the_factor_of_a_scaler_that_was_not_given(tmp_path):
+    for enabled in False, True:
+        torch.manual_seed(0)
+        optimizer, scaler = adam(model := network()), torch.amp.GradScaler("cpu", enabled=enabled)
+        with watch(tmp_path / str(enabled), model, optimizer, fingerprint_interval=1):
+            scaler.scale(loss_of(model)).backward()
+            scaler.step(optimizer)
+    assert reader.diff(tmp_path / "False", tmp_path / "True").verdict != "different"
 
 
 def test_the_loop_may_add_metrics_and_evaluations(tmp_path):

@@ -46,6 +46,26 @@ def test_a_loop_computes_the_same_and_has_its_losses_logged(loop, tmp_path, caps
     assert not capsys.readouterr().err
 
 
+def test_a_resumed_program_goes_on_from_its_optimizers_count(tmp_path):
+    optimizer = adam(model := network())
+    with watched(tmp_path):
+        losses = fit(model, optimizer)
+    with watched(tmp_path, steps=2, purge_step=1) as summary:
+        (resumed := adam(model)).load_state_dict(optimizer.state_dict())
+        losses += fit(model, resumed, 2)
+        with pytest.raises(SystemExit):
+            fit(model, resumed, 1)
+    assert curves(tmp_path)["loss"] == pytest.approx(dict(enumerate(losses, 1)))
+    assert "stopped after 2 steps" in summary[0]
+
+
+def test_a_new_fold_is_no_resume(tmp_path):
+    with watched(tmp_path) as summary:
+        for _ in range(2):
+            fit(model := network(), adam(model), 60)
+    assert summary[0].endswith("120 steps: no warnings")
+
+
 def compiled_module(backend):
     losses = fit(torch.compile(model := network(), backend=backend), adam(model))
     return Trained(weights(model), {"loss": losses})

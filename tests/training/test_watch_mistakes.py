@@ -113,6 +113,28 @@ def with_layers_in_a_list():
     fit(model := Listing(), adam(model), STEPS)
 
 
+def with_a_detach_between_two_models(optimizers=lambda *models: [adam(*models)]):
+    encoder, decoder = network(4), network()
+    made = optimizers(encoder, decoder)
+    fit(lambda inputs: decoder(encoder(inputs).detach()), made[-1], STEPS)
+
+
+def with_a_generator_that_is_always_detached():
+    maker, critic = network(4), network(1)
+    for_maker, for_critic = adam(maker), adam(critic)
+    for _ in range(STEPS):
+        made = maker(batch()[0]).detach()
+        on_real = (critic(batch()[0]) - 1).square().mean()
+        descend(for_critic, on_real + critic(made).square().mean())
+        descend(for_maker, (critic(made) - 1).square().mean())
+
+
+def test_a_model_whose_optimizer_has_yet_to_step_may_be_detached(tmp_path):
+    with watched(tmp_path) as summary:
+        with_a_detach_between_two_models(lambda *models: [*map(adam, models)])
+    assert warnings_in(summary) == []
+
+
 def validated_without_its_wrapper():
     fit(nn.Sequential(model := network()), adam(model), STEPS)
     validate(model)
@@ -122,6 +144,8 @@ def validated_without_its_wrapper():
     ("check", "program"),
     [
         ("validated-in-train-mode", validated_without_its_wrapper),
+        ("no-gradient", with_a_generator_that_is_always_detached),
+        ("no-gradient", with_a_detach_between_two_models),
         ("optimizer-mismatch", with_an_optimizer_of_a_copy),
         ("not-optimized", with_a_head_in_no_optimizer),
         ("hidden-parameter", with_layers_in_a_list),

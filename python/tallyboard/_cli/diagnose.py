@@ -43,19 +43,35 @@ def execute(arguments: argparse.Namespace, console: Console) -> int:
             for gap in _gaps(diagnosis):
                 console.tell(f"run {diagnosis.run!r}: {gap}")
     else:
-        for number, diagnosis in enumerate(diagnoses):
-            console.show([""] * bool(number) + lines(diagnosis))
-    return int(any(each.level == WARNING for d in diagnoses for each in d.findings))
+        console.show(_text(diagnoses))
+    return int(any(map(_warnings, diagnoses)))
 
 
-def lines(diagnosis: Diagnosis) -> list[str]:
-    """A run's heading, its findings, and what was not checked."""
+def _text(diagnoses: list[Diagnosis]) -> list[str]:
+    """The runs with warnings come first. In a sweep, most runs have the same gaps."""
+    found, first_with = [], dict[tuple[str, ...], str]()
+    for diagnosis in sorted(diagnoses, key=lambda each: not _warnings(each)):
+        gaps = _gaps(diagnosis)
+        first = first_with.setdefault(tuple(gaps), diagnosis.run)
+        if gaps and first != diagnosis.run:
+            gaps = [f"not checked: the same as in {first}"]
+        found += ["", *_of_run(diagnosis, gaps)]
+    if len(diagnoses) > 1 and (warned := sum(bool(_warnings(each)) for each in diagnoses)):
+        found += ["", f"Runs with a warning: {warned:,} of {len(diagnoses):,}, listed first"]
+    return found[1:]
+
+
+def _warnings(diagnosis: Diagnosis) -> int:
+    return sum(finding.level == WARNING for finding in diagnosis.findings)
+
+
+def _of_run(diagnosis: Diagnosis, gaps: list[str]) -> list[str]:
     run, findings, checked, _ = diagnosis
-    warnings = sum(finding.level == WARNING for finding in findings)
+    warnings = _warnings(diagnosis)
     counts = f"{counted(warnings, 'warning')} and {counted(len(findings) - warnings, 'note')}"
     heading = f"{escaped(run)}: {counts} from {counted(len(checked), 'check')}"
-    gaps = [line for gap in _gaps(diagnosis) for line in _wrapped(gap, "  ")]
-    return [heading, *finding_lines(findings), *gaps]
+    unchecked = [line for gap in gaps for line in _wrapped(gap, "  ")]
+    return [heading, *finding_lines(findings), *unchecked]
 
 
 def finding_lines(findings: Iterable[Finding]) -> list[str]:

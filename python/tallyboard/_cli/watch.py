@@ -102,8 +102,8 @@ def launch(arguments: list[str], parser: argparse.ArgumentParser) -> int:
     if is_used:
         options["purge_step"] = 1
         print(
-            f"{parser.prog}: this run will replace the one in {shown}, which stays in the files "
-            "as superseded. To see both, choose another --log-dir",
+            f"{parser.prog}: this run will replace the one in {shown} from its own first step on. "
+            "Those points stay in the files as superseded. To see both, choose another --log-dir",
             file=sys.stderr,
             flush=True,
         )
@@ -128,6 +128,8 @@ def _checked(log_dir: str, options: dict[str, Any]) -> str:
     root = files.root(log_dir, hands_over_files=False)
     if local_path_of(root) is not None:
         nearest = next(each for each in (Path(root), *Path(root).parents) if each.exists())
+        if not nearest.is_dir():
+            raise NotADirectoryError(f"{nearest} is a file; choose another --log-dir")
         if not os.access(nearest, os.W_OK):
             raise PermissionError(f"{nearest} is not writable; choose another --log-dir")
     return root

@@ -13,7 +13,7 @@ from tallyboard.training._probes.selection import Selection
 from tallyboard.training._probes.shared_reads import SharedReads
 
 
-@dataclass(frozen=True)
+@dataclass
 class FingerprintOptions:
     """How fingerprints are taken."""
 
@@ -93,6 +93,9 @@ class Probes:
 
     def end_validation_batch(self, snapshot: Snapshot) -> None:
         """Adds the activations of the validation batch, if they were asked for."""
+
+    def expect_scaled_gradients(self, scaler: Any) -> None:
+        """Takes a GradScaler that the Monitor was not given, for the sake of fingerprints."""
 
     def before_clipping(self, scaler: Any) -> None:
         """Measures the gradients, if their norms are about to be due."""

@@ -151,6 +151,11 @@ class TorchProbes(Probes):
         if self._forward is not None:
             self._forward.end_validation_batch(snapshot)
 
+    def expect_scaled_gradients(self, scaler: Any) -> None:
+        """Lets fingerprints divide by this scaler's factor."""
+        if (fingerprints := self._options.fingerprints) is not None:
+            fingerprints.scaler = scaler
+
     def before_clipping(self, scaler: Any) -> None:
         """Measures the gradients for the recorder, and if their norms are about to be due."""
         # DeepSpeed's wrapper clips within its step, and its probe measures the gradients there.

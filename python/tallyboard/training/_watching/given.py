@@ -44,7 +44,10 @@ class WatchingMonitor(Monitor):
         for other in _open.copy():
             if other._place == self._place or other._watcher.root is model:
                 other.close()
-        followed = watcher.counter.rounds.optimizers if optimizer is None else optimizer
+        # The list gains any optimizer that takes over, as after unfreezing.
+        followed = optimizer if _is_function(optimizer) else watcher.counter.rounds.optimizers
+        if followed is not optimizer:
+            followed += watcher.given_optimizers()
         super().__init__(log_dir, model, followed, **DEFAULTS | options)
         watcher.follow(self, model)
         watcher.start()
@@ -109,14 +112,14 @@ class _GivenWatcher(Watcher):
 
     def before_backward(self, tensors: Any, scaler: Any) -> None:
         if not self.counter.rounds.optimizers:
-            self.counter.rounds.restart(self._current())
+            self.counter.rounds.restart(self.given_optimizers())
+        if scaler is not None and self.monitor is not None:
+            self.monitor._probes.expect_scaled_gradients(scaler)
         super().before_backward(tensors, scaler)
 
     def before_step(self, optimizer: Any) -> None:
-        if self._given is None:
-            self._is_watched_step = not held_by(optimizer).isdisjoint(parameters_of([self._model]))
-        else:
-            self._is_watched_step = getattr(optimizer, "optimizer", optimizer) in self._current()
+        is_given = getattr(optimizer, "optimizer", optimizer) in self.given_optimizers()
+        self._is_watched_step = is_given or bool(held_by(optimizer) & parameters_of([self._model]))
         if self._is_watched_step:
             super().before_step(optimizer)
 
@@ -129,8 +132,12 @@ class _GivenWatcher(Watcher):
     def is_meant_for_the_program(self, error: Exception) -> bool:
         return isinstance(error, Warning) or super().is_meant_for_the_program(error)
 
-    def _current(self) -> list[Any]:
-        given = self._given
-        given = given() if callable(given) and not hasattr(given, "param_groups") else given
+    def given_optimizers(self) -> list[Any]:
+        """Those that `watch` was given, without their wrappers."""
+        given = self._given() if _is_function(self._given) else self._given
         several = given if isinstance(given, (list, tuple)) else [given]
         return [getattr(each, "optimizer", each) for each in several if each is not None]
+
+
+def _is_function(optimizer: Any) -> bool:
+    return callable(optimizer) and not hasattr(optimizer, "param_groups")

@@ -16,7 +16,7 @@ from tallyboard.training import _options
 from tallyboard.training._monitor import Monitor
 from tallyboard.training._watching import passes
 from tallyboard.training._watching.outcome import Outcome
-from tallyboard.training._watching.rounds import held_by
+from tallyboard.training._watching.rounds import held_by, steps_taken_by
 from tallyboard.training._watching.search import Search
 from tallyboard.training._watching.watcher import DEFAULTS, Watcher
 
@@ -60,7 +60,9 @@ class ProgramWatcher(Watcher):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(first_step=1)
         self._options = DEFAULTS | settings["options"]
-        self._last_step: int | None = settings["steps"]
+        self._most_steps: int | None = settings["steps"]
+        # The steps that a resumed program took before this process.
+        self._earlier_steps = 0
         self._outcome, self.search = Outcome(settings), Search()
         self._scaler: weakref.ref[Any] | None = None
         self._searches: set[int] = set()
@@ -146,7 +148,7 @@ class ProgramWatcher(Watcher):
 
     def report(self, step: int, losses: dict[str, Any], samples: int | None) -> None:
         super().report(step, losses, samples)
-        self._outcome.see_step(self.counter.step)
+        self._outcome.see_step(self.counter.step - self._earlier_steps)
         if len(self._searches) > _MOST_SEARCHES:  # Their models are gone, and they must go too.
             self.counter.rounds.restart(())
 
@@ -170,8 +172,8 @@ class ProgramWatcher(Watcher):
 
     def _stop_if_done(self) -> None:
         """Comes at the start of the next step, so that the last one has run to its end."""
-        last = self._last_step
-        if last is not None and self.counter.step >= last and not self._is_ending:
+        most, taken = self._most_steps, self.counter.step - self._earlier_steps
+        if most is not None and taken >= most and not self._is_ending:
             self._outcome.was_stopped = True
             raise SystemExit(0)
 
@@ -187,13 +189,19 @@ class ProgramWatcher(Watcher):
         else:
             root = self.search.find_root(called, trained, rounds, self.counter.step)
         rounds.restart(self.search.optimizers_of(root))
+        if not (self.counter.step or self.counter.has_begun):
+            self.counter.step = self._earlier_steps = steps_taken_by(rounds.optimizers)
         self.follow(None, root)
         if self._is_needed and not self.has_failed:
             options = self._options | {"scaler": self._scaler and self._scaler()}
             if root is None:
                 options = _options.without_model(options)
-            if self.counter.step:  # An earlier Monitor has purged, and has logged since.
+            if self.counter.step > self._earlier_steps:
+                # An earlier Monitor has purged and logged, and a new optimizer is no resume.
                 options["purge_step"] = None
+                options["skip"] = [*options.get("skip", ()), "optimizer-state-lost"]
+            elif "purge_step" in options:
+                options["purge_step"] = self._earlier_steps + 1
             optimizers = None if is_last else rounds.optimizers
             directory = self._outcome.directory()
             monitor = _ProgramMonitor(self._outcome, directory, root, optimizers, **options)

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
+from torch import Tensor
+
 # An optimizer that steps this often in one round, in turns with others, sets the pace from then on.
 _MOST_TURNS = 3
 
@@ -12,6 +14,17 @@ _MOST_TURNS = 3
 def held_by(optimizer: Any) -> set[int]:
     """The ids of the optimizer's parameters."""
     return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+
+
+def steps_taken_by(optimizers: Iterable[Any]) -> int:
+    """The most steps that their states tell of, as after loading a checkpoint. SGD counts none."""
+    states = [state for each in optimizers for state in getattr(each, "state", {}).values()]
+    counts: list[Any] = [state.get("step") for state in states if isinstance(state, dict)]
+    return max((int(n) for n in counts if isinstance(n, int) or _is_scalar(n)), default=0)
+
+
+def _is_scalar(value: object) -> bool:
+    return type(value) is Tensor and value.numel() == 1
 
 
 class Rounds:

@@ -50,6 +50,7 @@ export async function curveFigure(chart) {
     yaxis2: crossAxis(crosses.length > 0),
     ...(view.axis === "steps" && warningMarks(chart, bundles)),
   };
+  if (!isLog) Object.assign(layout.yaxis, rangeIfConstant(all));
   return { data: [...data, ...crosses], layout, remarks: remarksOn(all, isLog) };
 }
 
@@ -85,6 +86,14 @@ function spansMagnitudes(lines) {
   const values = Float64Array.from(lines.flatMap((line) => [...line.values].filter(isDrawable)));
   values.sort();
   return values[0] > 0 && values.at(-1) > 6 * values[Math.floor(values.length / 2)];
+}
+
+/** plotly would show one unit on either side, where a small learning rate looks like zero. */
+function rangeIfConstant(lines) {
+  const value = lines[0]?.values[0];
+  const isConstant = lines.every((line) => line.values.every((each) => each === value));
+  if (!value || !isConstant || !isDrawable(value)) return {};
+  return { range: [Math.min(0, 2 * value), Math.max(0, 2 * value)] };
 }
 
 function crossAxis(visible) {

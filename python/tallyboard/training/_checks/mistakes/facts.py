@@ -150,7 +150,8 @@ class Trace(NamedTuple):
 
     sources: frozenset[str]
     sinks: frozenset[str]
-    last_sink: str
+    # How many calls of sinks a batch has. The trace ends with the last.
+    sink_calls: int
 
 
 class Request(NamedTuple):

@@ -45,7 +45,7 @@ class Flow:
             self._traces += 1
         if not seen.calls:
             return
-        order: dict[str, LayerCall] = {}
+        order: list[LayerCall] = []
         for call, has_autograd in _with_autograd(seen.calls):
             if call.rows == 0:
                 continue
@@ -53,7 +53,7 @@ class Flow:
             if has_autograd:
                 self.ran_with_autograd.add(call.name)
                 self.rows[call.name] += call.rows or 0
-                order.setdefault(call.name, call)
+                order.append(call)
                 if call.has_autograd is None:
                     self.ran_in_checkpoint.add(call.name)
         self.trace = self._next_trace(order) if self._traces < _MOST_TRACES else None
@@ -116,13 +116,16 @@ class Flow:
         has_suspects = self.missing() or self.zeroed() or self.experts()
         return bool(self._history.with_gradient and has_suspects)
 
-    def _next_trace(self, order: dict[str, LayerCall]) -> Trace | None:
+    def _next_trace(self, order: list[LayerCall]) -> Trace | None:
         dead, learning = self.dead_layers(), self._history.with_gradient - {*self.zeroed()}
-        sinks = [name for name, call in order.items() if learning.intersection(call.parameters)]
-        names = [*order]
-        earlier = names[: names.index(sinks[-1])] if sinks else []
+        # A layer's last call counts: a GAN's critic runs before the generator, and again after it.
+        places = [
+            place for place, call in enumerate(order) if learning.intersection(call.parameters)
+        ]
+        sinks = [order[place].name for place in places]
+        earlier = [call.name for call in order[: max(places, default=0)]]
         sources = frozenset(name for name in earlier if name in dead and not _EXPERT.match(name))
-        return Trace(sources, frozenset(sinks), sinks[-1]) if sources - self._traced else None
+        return Trace(sources, frozenset(sinks), len(sinks)) if sources - self._traced else None
 
 
 class _OfFlow(Check):
@@ -148,9 +151,9 @@ class NoGradient(_OfFlow):
         layers = {
             layer: names
             for layer, names in flow.dead_layers().items()
-            # A layer that was kept from the optimizer is not meant to train.
+            # A layer that is in no optimizer that steps is not meant to train, or not yet.
             if layer in flow.feeding
-            and (history.optimized.issuperset(names) or not history.optimized)
+            and (history.stepped.issuperset(names) or not history.optimized)
             and set_aside.isdisjoint(names)
             and min(map(self._dead_for, names)) >= history.patience
         }

@@ -8,6 +8,7 @@ from torch import nn
 
 from tallyboard.training._checks.mistakes.facts import LayerCall, Trace
 from tallyboard.training._probes import hooks, model, nested
+from tallyboard.training._probes.group import ModelGroup
 from tallyboard.training._probes.inspection.contents import Contents
 from tallyboard.training._probes.inspection.dataflow import Dataflow
 from tallyboard.training._probes.inspection.observations import Observations, Probe, guarded
@@ -22,12 +23,15 @@ class Calls(Probe):
         self, root: nn.Module, contents: Contents, trace: Trace | None, seen: Observations
     ) -> None:
         self._seen, self._thread = seen, threading.get_ident()
+        # A group's call is that of its first model, after which the others have yet to run.
+        self._is_group = isinstance(root, ModelGroup)
         modules = model.outside_compiled(root)
         # torch leaves its fused kernel for attention in eval mode if any mode is on.
         may_trace = not any(
             isinstance(each, nn.MultiheadAttention) and not each.training for _, each in modules
         )
         self._trace, self._dataflow = trace if may_trace else None, Dataflow()
+        self._sink_calls = 0
         names = {id(p): name for name, p in contents.structure.parameters().items()}
         fused = model.inside_fused_evaluation(root)
         self._handles: list[hooks.Handle] = []
@@ -67,5 +71,6 @@ class Calls(Probe):
             self._dataflow.mark(output, name)
         elif name in trace.sinks and self._dataflow.is_on:
             inspection.flowing = (inspection.flowing or set()) | self._dataflow.sources_of(output)
-        if name in (trace.last_sink, ""):
+        self._sink_calls += name in trace.sinks
+        if self._sink_calls >= trace.sink_calls or (not name and not self._is_group):
             self._dataflow.stop()
