@@ -122,7 +122,6 @@ def test_a_new_process_says_what_it_purges(tmp_path, kit, callback, all_ranks):
     assert kept.tolist() == pytest.approx([*earlier.values(), *later.values()])
 
 
-@pytest.mark.slow
 def test_folds_in_forked_workers_have_their_own_runs(tmp_path):
     code = f"""
 import multiprocessing, sys
