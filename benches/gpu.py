@@ -114,7 +114,7 @@ def whole_model(writers):
         calls["torch"] = lambda loop=loop: [loop(*entry) for entry in model.items()]
         print_row(f"Histograms, bins={given!r}", *medians(calls, 3).values())
     calls = {
-        on_device: lambda on_device=on_device: submit(model, bins.STATISTICS, on_device).collect()
+        on_device: lambda on_device=on_device: submit(model, bins.STATISTICS, on_device).outcomes()
         for on_device in (True, False)
     }
     print_row("Statistics alone", *medians(calls, 7).values(), "")
