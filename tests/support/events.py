@@ -15,6 +15,7 @@ def event_files(directory):
 
 def read_file(path, torn_tail=False):
     """Every event of a file. Damage is an error, except for an unfinished end with `torn_tail`."""
+    size = Path(path).stat().st_size  # An upload may replace the file with a longer one meanwhile.
     reader, events, whole = PyRecordReader_New(str(path)), [], 0
     while True:
         try:
@@ -27,7 +28,7 @@ def read_file(path, torn_tail=False):
             raise
         events.append(Event.FromString(reader.record()))
         whole += len(reader.record()) + 16
-    assert torn_tail or whole == Path(path).stat().st_size
+    assert torn_tail or whole >= size
     return events
 
 

@@ -241,3 +241,19 @@ def test_an_alarm_that_a_mistake_explains_is_a_note(tmp_path, clears, expected):
             monitor.on_batch_end(step, {})
     assert [each.check for each in monitor.findings if each.level == "warning"] == [expected]
     assert "growth" in [each.check for each in monitor.findings]
+
+
+def test_an_optimizer_whose_class_has_no_step(tmp_path):
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+    model = nn.Linear(4, 1)
+    inner, optimizer = torch.optim.SGD(model.parameters(), 0.01), Wrapper()
+    with Monitor(tmp_path, model, optimizer, summary_interval=1) as monitor:
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            monitor.on_batch_end(step, {})
+    assert monitor.findings == []

@@ -67,7 +67,7 @@ def _divergences(curves: Mapping[str, Points]) -> list[Finding]:
         may_be_loss = is_loss(tag) or (not has_loss and bool(np.isnan(values).any()))
         has_stopped = len(bad) < len(values) and not np.isfinite(values[-_LASTING:]).any()
         # A result of `add_hparams` is one point at step 0, wherever training went wrong.
-        is_result = len(values) == 1 and (tag.startswith("hparam") or not is_loss(tag))
+        is_result = len(values) == 1 and ("hparam" in tag or not is_loss(tag))
         if len(later) and not is_result and (may_be_loss or has_stopped):
             grave[tag] = int(later[0])
         else:

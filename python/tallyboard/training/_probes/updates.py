@@ -180,7 +180,12 @@ class UpdateProbe(StepHooks):
 
 def _has_torchs_step(optimizer: Any) -> bool:
     """torch's own optimizers all call their closure first, so no device need be waited for."""
-    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+    return module_of_step(optimizer).startswith("torch.optim.")
+
+
+def module_of_step(optimizer: Any) -> str:
+    """Where its class's `step` is defined. A wrapper that passes attributes on has none."""
+    return str(getattr(getattr(type(optimizer), "step", None), "__module__", ""))
 
 
 def _differ(before: Tensor | None, now: Tensor | None) -> bool:

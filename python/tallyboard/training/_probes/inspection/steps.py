@@ -12,6 +12,7 @@ from tallyboard.training._checks.mistakes.facts import Later, Leftover, Rounding
 from tallyboard.training._probes.inspection import values
 from tallyboard.training._probes.inspection.observations import Observations, Probe, guarded
 from tallyboard.training._probes.step_hooks import StepHooks
+from tallyboard.training._probes.updates import module_of_step
 
 _SMALL = 1 << 16
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 12, 512
@@ -167,7 +168,7 @@ def _samples(parameters: Sequence[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]
 
 def _rounds_to_nearest(optimizer: Any) -> bool:
     """Another optimizer may keep what is rounded off, or round at random, and so lose nothing."""
-    home = str(getattr(type(optimizer).step, "__module__", ""))
+    home = module_of_step(optimizer)
     # With `found_inf`, a GradScaler may have told the step to do nothing.
     return home.startswith(("torch.optim.", "transformers.")) and not hasattr(
         optimizer, "found_inf"
