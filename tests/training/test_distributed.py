@@ -43,7 +43,8 @@ def test_the_monitor_logs_what_it_would_on_one_rank(directory, wrapper):
     def figures(name):
         found = {}
         for step, value in read_values(directory / name / "of rank 0" / "train"):
-            if not value.tag.startswith(("speed", "memory")):
+            # The list of checks grows when another rank's checksums happen to arrive.
+            if not value.tag.startswith(("speed", "memory", "_tallyboard/findings")):
                 histo = value.histo
                 numbers = histo.min, histo.max, histo.sum, histo.num, sum(histo.bucket)
                 found[step, value.tag] = [value.simple_value, *numbers]
