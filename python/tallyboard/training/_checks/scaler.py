@@ -3,7 +3,7 @@
 from collections import deque
 
 # A scaler that starts too high halves its scale a dozen times or so, and that is no fault.
-_RECENT, _TOO_MANY = 40, 20
+_RECENT, TOO_MANY_SKIPPED = 40, 20
 
 
 class LossScale:
@@ -38,7 +38,9 @@ class LossScale:
             return None
         lately = sum(skipped for _, skipped in self._recent)
         was_stalled = self._is_stalled
-        self._is_stalled = lately >= _TOO_MANY or (was_stalled and lately > _TOO_MANY // 4)
+        self._is_stalled = lately >= TOO_MANY_SKIPPED or (
+            was_stalled and lately > TOO_MANY_SKIPPED // 4
+        )
         if was_stalled or not self._is_stalled:
             return None
         return (

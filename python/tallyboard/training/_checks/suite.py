@@ -14,14 +14,11 @@ from tallyboard.training._checks.curve import COOL_DOWN, WORRYING_RISE
 from tallyboard.training._checks.divergence import Divergence
 from tallyboard.training._checks.layers.alarms import LayerFinding
 from tallyboard.training._checks.names import SPIKES, STALLED_SCALER
-from tallyboard.training._checks.scaler import LossScale
+from tallyboard.training._checks.scaler import TOO_MANY_SKIPPED, LossScale
 from tallyboard.training._checks.spikes import Outlier, Spikes
 from tallyboard.training._loop.metrics import is_gradient_norm, is_loss
 from tallyboard.training._loop.rates import Origin
 from tallyboard.training._topics import Topics
-
-# As many as a GradScaler may skip in a row before it counts as stalled.
-_MOST_SKIPPED = 20
 
 
 class Checks:
@@ -121,7 +118,7 @@ class Checks:
         last, count = self._overflows.get(name, (step, 0))
         count = count + 1 if last in (previous_step, step) else 1
         self._overflows[name] = step, count
-        return rates is None and count < _MOST_SKIPPED
+        return rates is None and count < TOO_MANY_SKIPPED
 
     def _of_spike(self, spike: Outlier, recording: Recording | None) -> list[Finding]:
         step = spike.origin.step

@@ -27,7 +27,7 @@ class Optimizers:
     ) -> None:
         self._given, self._parameters, self._recorder = given, parameters, recorder
         self._notes_rates, self._warner = notes_rates, warner
-        self._is_function = callable(given) and not hasattr(given, "param_groups")
+        self._is_function = is_function(given)
         self.may_change = self._is_function or isinstance(given, list)
         self._armed: tuple[Topics, int | None] = NOTHING, None
         self._followed: list[Any] = []
@@ -138,3 +138,8 @@ def _numbered(probes: list[UpdateProbe], used: dict[UpdateProbe, list[Any]]) -> 
     groups = (used.get(each) or [None] * len(each.optimizer.param_groups) for each in probes)
     rates = (rate for each in groups for rate in each)
     return {group: float(rate) for group, rate in enumerate(rates) if rate is not None}
+
+
+def is_function(given: Any) -> bool:
+    """Whether what was given as the optimizer is a function that returns the current ones."""
+    return callable(given) and not hasattr(given, "param_groups")

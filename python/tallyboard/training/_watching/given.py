@@ -14,6 +14,7 @@ from tallyboard._input.dynamo import untraced
 from tallyboard.training import _options
 from tallyboard.training._monitor import Monitor
 from tallyboard.training._output import files
+from tallyboard.training._probes.optimizers import is_function
 from tallyboard.training._watching.models import parameters_of
 from tallyboard.training._watching.rounds import held_by
 from tallyboard.training._watching.watcher import DEFAULTS, Watcher
@@ -44,11 +45,11 @@ class WatchingMonitor(Monitor):
         for other in _open.copy():
             if other._place == self._place or other._watcher.root is model:
                 other.close()
-        # The list gains any optimizer that takes over, as after unfreezing.
-        followed = optimizer if _is_function(optimizer) else watcher.counter.rounds.optimizers
-        if followed is not optimizer:
-            followed += watcher.given_optimizers()
-        super().__init__(log_dir, model, followed, **DEFAULTS | options)
+        if not is_function(optimizer):
+            watcher.counter.rounds.restart(watcher.given_optimizers())
+            # This list gains any optimizer that takes over, as after unfreezing.
+            optimizer = watcher.counter.rounds.optimizers
+        super().__init__(log_dir, model, optimizer, **DEFAULTS | options)
         watcher.follow(self, model)
         watcher.start()
         _open.append(self)
@@ -134,10 +135,6 @@ class _GivenWatcher(Watcher):
 
     def given_optimizers(self) -> list[Any]:
         """Those that `watch` was given, without their wrappers."""
-        given = self._given() if _is_function(self._given) else self._given
+        given = self._given() if is_function(self._given) else self._given
         several = given if isinstance(given, (list, tuple)) else [given]
         return [getattr(each, "optimizer", each) for each in several if each is not None]
-
-
-def _is_function(optimizer: Any) -> bool:
-    return callable(optimizer) and not hasattr(optimizer, "param_groups")
