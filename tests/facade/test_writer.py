@@ -137,13 +137,16 @@ def test_add_histograms_goes_on_past_a_diverged_or_missing_tensor(writer, tmp_pa
 
 def test_the_main_job_imports_nothing_heavy(tmp_path):
     code = """if True:
-        import sys, tallyboard
+        import sys, numpy
+        loaded_by_numpy = set(sys.modules)
+        import tallyboard
         with tallyboard.SummaryWriter(sys.argv[1]) as writer:
             writer.add_scalar("a", 1)
             writer.add_scalars("a", {"b": 1})
             writer.add_histogram("h", [1, 2])
             writer.add_text("t", "text")
-        print(*{"torch", "tensorboard", "google.protobuf", "PIL", "fsspec"} & set(sys.modules))
+        heavy = {"torch", "tensorboard", "google.protobuf", "PIL", "fsspec", "numpy.ma"}
+        print(*heavy & set(sys.modules) - loaded_by_numpy)
     """
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b""
     assert len(read_values(tmp_path)) == 3

@@ -100,7 +100,7 @@ def _finite(values: Any) -> NDArray[np.float64]:
     """A float64 copy of the finite ones among `prepared` values."""
     if isinstance(values, list):
         return np.concatenate([_finite(item) for item in values])
-    if isinstance(values, np.ma.MaskedArray):
+    if arrays.is_masked_array(values):
         values = values.compressed()
     flat = arrays.to_numpy(values).real.astype(np.float64).ravel(order="K")
     finite = np.isfinite(flat)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections import UserString
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,11 @@ from tallyboard._input import tensors
 # The most that is copied at a time: from a device, or from a dtype that must be converted.
 PIECE_BYTES = 8 << 20
 _NUMBERS = (int, float, np.floating, np.integer)
+
+
+def is_masked_array(value: object) -> TypeGuard[np.ma.MaskedArray[Any, Any]]:
+    """Whether `value` has a mask. Asks without loading `numpy.ma`, which takes 20 ms."""
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def borrow(values: object) -> _native.Array | None:
@@ -37,13 +43,13 @@ def prepared(values: Any) -> Any:
     """`values` as a tensor, an array or a list of those, which `pieces` can read repeatedly."""
     if tensors.is_tensor(values):
         return tensors.unwrapped(values)
-    if isinstance(values, np.ma.MaskedArray):
+    if is_masked_array(values):
         if values.size and not values.count():
             raise NoDataError("every value is masked")
         return values
     if _holds_arrays(values):
         # A masked row, with or without values, is no reason to leave the others out.
-        return [item if isinstance(item, np.ma.MaskedArray) else prepared(item) for item in values]
+        return [item if is_masked_array(item) else prepared(item) for item in values]
     return _as_array(values)
 
 
@@ -57,7 +63,7 @@ def pieces(values: Any) -> Iterator[_native.Array]:
             most = math.inf if tensors.is_borrowable(part) else PIECE_BYTES // part.element_size()
             for piece in split(part, most):
                 yield tensors.borrow(tensors.on_host(piece))
-    elif isinstance(values, np.ma.MaskedArray):
+    elif is_masked_array(values):
         for piece in split(values, PIECE_BYTES // 8):
             yield from pieces(np.asarray(piece.compressed()))
     elif (whole := _borrow_array(values.real)) is not None:
@@ -146,7 +152,7 @@ def to_float(value: Any) -> float:
             return float(value[0])
         except ValueError:
             raise refused(NotImplementedError("a scalar is expected, not a list of text")) from None
-    if isinstance(value, np.ma.MaskedArray) and value.size == 1 and np.ma.is_masked(value):
+    if is_masked_array(value) and value.size == 1 and np.ma.is_masked(value):
         return math.nan
     if not hasattr(value, "dtype") and _is_sequence(value):
         raise refused(NotImplementedError(f"a scalar is expected, not a {type(value).__name__}"))
