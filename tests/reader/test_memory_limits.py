@@ -132,7 +132,7 @@ def test_no_limit_aborts_the_reader_or_a_command(tmp_path, name):
         shutil.rmtree(scratch)
 
 
-@isolated_with("pyarrow.parquet", "pandas")
+@isolated_with("pyarrow.parquet", "pyarrow.pandas_compat", "pyarrow.vendored.version", "pandas")
 def test_no_limit_aborts_an_export_to_parquet(tmp_path):
     write_run(logs := tmp_path / "logs", *(scalar("x", step) for step in range(MANY)))
     for room in range(MB, 1500 * MB, 4 * MB):

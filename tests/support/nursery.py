@@ -11,7 +11,7 @@ import pickle
 import sys
 import warnings
 
-import numpy  # noqa: F401
+import numpy.ma  # noqa: F401  numpy would load this part late, perhaps under a memory cap.
 import psutil  # noqa: F401
 import pytest  # noqa: F401
 

@@ -4,6 +4,7 @@ import functools
 import resource
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -29,9 +30,17 @@ def file_size_limit(size):
     return limited(resource.RLIMIT_FSIZE, size)
 
 
+@contextmanager
 def memory_cap(more):
-    """The process may map only this many more bytes."""
-    return limited(resource.RLIMIT_AS, psutil.Process().memory_info().vms + more)
+    """The process may map only this many more bytes.
+
+    Python fails in many ways if an import runs out of memory, and whether it does is chance. So a
+    test must load its modules first.
+    """
+    loaded = set(sys.modules)
+    with limited(resource.RLIMIT_AS, psutil.Process().memory_info().vms + more):
+        yield
+    assert not (imported := set(sys.modules) - loaded), f"imported under the cap: {imported}"
 
 
 def small_disk_launcher(path, size):
