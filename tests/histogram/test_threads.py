@@ -241,7 +241,9 @@ def with_torch():
 
 @pytest.mark.slow
 @needs_two_cores
-def test_torchs_team():
+def test_torchs_team(monkeypatch):
+    # Only workers that spin are borrowed. In the other tests they go to sleep at once.
+    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
     with started(with_torch) as process:
         finish(process)
 
