@@ -93,6 +93,17 @@ def test_real_logs_get_no_warning():
     assert tallyboard("diagnose", os.environ["TALLYBOARD_EVENT_FILES"]).status == 0
 
 
+@pytest.mark.parametrize("name", ["test", "test_2", "validation_2"])
+def test_an_evaluation_beside_a_monitors_training_needs_no_monitor(tmp_path, name):
+    diagnosed(tmp_path / name, loss=[1, NAN])
+    assert "needs a Monitor" in tallyboard("diagnose", tmp_path).out
+    with Monitor(tmp_path) as monitor:
+        monitor.on_batch_end(0, {"loss": 1})
+    evaluation, training = tallyboard("diagnose", tmp_path).out.split("\n\n")[:2]
+    assert evaluation.startswith(f"{name}: 1 warning")
+    assert ("not checked" in evaluation, "not checked" in training) == (False, True)
+
+
 def test_it_says_what_was_not_checked(tmp_path):
     diagnosed(tmp_path / "other", accuracy=[1])
     with Monitor(tmp_path / "ours") as monitor:

@@ -1,6 +1,8 @@
 """The findings of any log: those that a Monitor has stored, or else those in its scalars."""
 
+import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ from tallyboard.training._checks.curve import FIRST_RANGE
 from tallyboard.training._checks.names import DIVERGENCE, NEEDS, SPIKES
 from tallyboard.training._checks.scalars import Points, findings_in
 from tallyboard.training._loop.metrics import is_loss
+
+# The runs that a Monitor or a callback writes beside `train`.
+_EVALUATIONS = re.compile(r"(validation|test)(_\d+)?")
 
 
 class Diagnosis(NamedTuple):
@@ -34,13 +39,16 @@ def diagnose(runs: list[Run], listener: Listener, superseded: bool = False) -> l
     monitored = {run.parts for run, each in stored if each.checked or each.skipped}
     diagnoses = []
     for run, each in stored:
+        name = "".join(run.parts[-1:])
+        only_evaluates = _EVALUATIONS.fullmatch(name) and (*run.parts[:-1], "train") in monitored
         if run.parts not in monitored:
-            is_validation = run.parts[-1:] == ("validation",)
-            if is_validation and (*run.parts[:-1], "train") in monitored and not each.unreadable:
+            if only_evaluates and name == "validation" and not each.unreadable:
                 continue
             _check_scalars(each, _curves(run, listener, superseded))
         checked = [name for name in NEEDS if name in each.checked]
-        diagnoses.append(Diagnosis(run.name, each.findings, checked, _unchecked(each)))
+        # The checks of training are accounted for in `train`.
+        unchecked = _unchecked(each, {} if only_evaluates else NEEDS)
+        diagnoses.append(Diagnosis(run.name, each.findings, checked, unchecked))
     return diagnoses
 
 
@@ -62,9 +70,9 @@ def _curves(run: Run, listener: Listener, superseded: bool) -> dict[str, Points]
     }
 
 
-def _unchecked(result: StoredFindings) -> dict[str, list[str]]:
+def _unchecked(result: StoredFindings, needs: Mapping[str, str]) -> dict[str, list[str]]:
     reasons = defaultdict(list)
-    for name, need in NEEDS.items():
+    for name, need in needs.items():
         if name in result.checked:
             continue
         if name in result.skipped:
