@@ -47,6 +47,13 @@ def head_replaced(directory, task):
     train(directory, task)
 
 
+@named("not-optimized", "head")
+def head_replaced_on_a_frozen_model(directory, task):
+    task.model.requires_grad_(False)
+    task.model.head = copy.deepcopy(task.model.head).requires_grad_()
+    train(directory, task)
+
+
 @named("not-optimized", "neck", [Text])
 def group_forgotten_and_optimizer_not_given(directory, task):
     task.optimizer = task.optimize(p for n, p in task.model.named_parameters() if "neck" not in n)
