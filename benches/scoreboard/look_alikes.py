@@ -43,6 +43,23 @@ def float32_master_copies(directory):
 
 
 @program()
+def ever_smaller_gradients_copied_in_by_hand(directory):
+    task = Text()
+    parameters = list(task.model.parameters())
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+
+    def step(number):
+        gradients = torch.autograd.grad((loss := task.loss()) / 2**number, parameters)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad.copy_(gradient)
+        task.optimizer.step()
+        return loss
+
+    train(directory, task, step, steps=20)
+
+
+@program()
 def parameters_of_a_loss_module(directory):
     task, temperature = Images(), nn.Parameter(torch.ones(()))
     of_loss = torch.optim.SGD([temperature], 1e-3)

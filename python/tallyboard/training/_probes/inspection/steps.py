@@ -129,7 +129,9 @@ class StepFollower(StepHooks, Probe):
         self._seen.inspection.steps.append(step)
         self._forget_gradients()
         self._left = self._norm(), self._identities()
-        self._held = [(p.grad, p.grad._version) for p in self._witnesses if p.grad is not None]
+        # A loop that fills the gradients by hand overwrites them, which can look like clipping.
+        left = () if step.filled is None else (p.grad for p in self._witnesses)
+        self._held = [(each, each._version) for each in left if each is not None]
 
     def _norm(self) -> Later:
         return values.joint_norm(self._seen, [p.grad for p in self._witnesses])
