@@ -60,6 +60,13 @@ def test_a_restart_is_mentioned(tmp_path):
     assert (len(report.curves()["log", "loss"].steps), report.omissions) == (5, "")
 
 
+def test_the_restarts_of_several_runs_are_counted_once(tmp_path):
+    for run in "ab":
+        write_run(tmp_path / "log" / run, *(scalar("loss", step) for step in (0, 1, 2, 3, 2)))
+    err = tallyboard("report", tmp_path / "log", tmp_path / "r.html").err
+    assert (err.count("that a restart superseded"), "4 points" in err) == (1, True)
+
+
 def test_damage_and_other_kinds_are_mentioned(tmp_path):
     with SummaryWriter(tmp_path / "log") as writer:
         writer.add_image("cats", np.zeros((3, 2, 2)))

@@ -6,7 +6,7 @@ import os
 from tallyboard._analysis.diff.result import Comparison
 from tallyboard._analysis.report import page
 from tallyboard._analysis.report.contents import Choices, gather
-from tallyboard._analysis.report.omissions import Omissions
+from tallyboard._analysis.report.omissions import Omissions, Uncounted
 from tallyboard._cli.console import LOCATION, Console, declare_selection, in_bytes
 from tallyboard._cli.output import opened_output
 from tallyboard._log.urls import without_password
@@ -85,7 +85,7 @@ def _write(
 ) -> None:
     with opened_output(out) as file:
         omissions.begin("checking", 2 * size_of(chosen))
-        diagnoses = diagnose(chosen, omissions, choices.superseded)
+        diagnoses = diagnose(chosen, omissions, choices.superseded, Uncounted(omissions))
         file.write(page.page(gather(title, found, chosen, diagnoses, choices, omissions)))
 
 

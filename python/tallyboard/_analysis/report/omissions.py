@@ -38,3 +38,10 @@ class Omissions(Listener):
         if sentence not in self.sentences:
             self._listener.superseded(points)
         self.add(sentence)
+
+
+class Uncounted(Omissions):
+    """For points that the report reads again, so that the superseded ones are counted once."""
+
+    def superseded(self, points: str) -> None:
+        """Says nothing."""

@@ -33,8 +33,13 @@ class Diagnosis(NamedTuple):
     unchecked: dict[str, list[str]]
 
 
-def diagnose(runs: list[Run], listener: Listener, superseded: bool = False) -> list[Diagnosis]:
-    """One for each run, but for a Monitor's `validation`, whose findings are in its `train`."""
+def diagnose(
+    runs: list[Run], listener: Listener, superseded: bool, of_scalars: Listener | None = None
+) -> list[Diagnosis]:
+    """One for each run, but for a Monitor's `validation`, whose findings are in its `train`.
+
+    `of_scalars` takes the place of `listener` while scalars are read.
+    """
     stored = list(zip(runs, read_findings(runs, superseded, listener), strict=True))
     monitored = {run.parts for run, each in stored if each.checked or each.skipped}
     diagnoses = []
@@ -44,7 +49,7 @@ def diagnose(runs: list[Run], listener: Listener, superseded: bool = False) -> l
         if run.parts not in monitored:
             if only_evaluates and name == "validation" and not each.unreadable:
                 continue
-            _check_scalars(each, _curves(run, listener, superseded))
+            _check_scalars(each, _curves(run, of_scalars or listener, superseded))
         checked = [name for name in NEEDS if name in each.checked]
         # The checks of training are accounted for in `train`.
         unchecked = _unchecked(each, {} if only_evaluates else NEEDS)
