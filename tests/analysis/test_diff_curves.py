@@ -272,3 +272,13 @@ def test_nothing_to_compare(tmp_path):
 
 def test_a_name_cannot_steer_the_terminal(diff):
     assert "\x1b" not in str(diff({"x\x1b[2J": LOSS}, {"x\x1b[2J": LOSS * 2}))
+
+
+@pytest.mark.parametrize(
+    ("rounds", "factor", "verdict"),
+    [(True, 1.006, "rounding"), (True, 1.1, "different"), (False, 1.006, "different")],
+)
+def test_an_evaluation_feels_rounding_more_than_training_does(diff, rounds, factor, verdict):
+    a = {"loss": LOSS, "val_loss": {20: 1.0}}
+    b = {"loss": from_step(2, LAST_BIT if rounds else 1), "val_loss": {20: factor}}
+    assert diff(a, b).verdict == verdict

@@ -301,16 +301,18 @@ def test_a_long_run_may_switch_a_relu(tmp_path, step, is_scaled):
     assert where(reader.diff(a, b)) == expected
 
 
-def test_drift(tmp_path):
+@pytest.mark.parametrize("seed", [0, 5, 6])
+def test_drift(tmp_path, seed):
     def chaotic(name, model, steps):
         optimizer = torch.optim.Adam(model.parameters(), 0.3)
         loss_of = lambda output: (3 * output).sin().mean()  # noqa: E731
         return train(tmp_path / name, model, steps, optimizer, loss_of=loss_of)
 
-    a, b = chaotic("a", network(), range(60)), chaotic("b", rounded_otherwise(), range(60))
+    a = chaotic("a", network(seed), range(30))
+    b = chaotic("b", with_output(0, lambda y: y * 3 / 3, network(seed)), range(30))
     result = reader.diff(a, b)
     assert result.verdict == "rounding"
-    assert 2 < result.drift_step < 60
+    assert 2 < result.drift_step < 30
     assert f"From step {result.drift_step} on" in str(result)
     assert result.could_hide_later["activations"] > 100 * result.could_hide["activations"]
     assert "At later steps, it could hide" in str(result)
@@ -335,3 +337,41 @@ def test_modes_are_listed(plain, tmp_path):
     result = reader.diff(plain, train(tmp_path, model))
     assert result.verdict == "identical"
     assert "in train mode in A, in eval mode in B: 2" in str(result)
+
+
+def test_a_loss_whose_terms_have_backward_passes_of_their_own(tmp_path):
+    def in_two_passes(output):
+        output.abs().mean().backward(retain_graph=True)
+        return output.square().mean() + output.abs().mean().detach()
+
+    a = train(tmp_path / "a", loss_of=lambda output: output.square().mean() + output.abs().mean())
+    result = reader.diff(a, train(tmp_path / "b", loss_of=in_two_passes))
+    assert where(result)[:3] == ("rounding", 0, "gradients")
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "rounding"), (1, "different")])
+def test_tokens_in_another_integer_type(tmp_path, shift, verdict):
+    def run(name, tokens):
+        torch.manual_seed(0)
+        model = nn.Embedding(50_000, 2)
+        with Monitor(tmp_path / name, model, fingerprint_interval=1) as monitor:
+            model(tokens).sum().backward()
+            monitor.on_batch_end(0, {})
+        return tmp_path / name
+
+    other = (tokens := torch.arange(40_000, 44_000)).int()
+    other[7] += shift
+    result = reader.diff(run("a", tokens), run("b", other))
+    assert (result.verdict, result.kind) == (verdict, "inputs")
+
+
+def test_buffers_are_listed_as_not_compared(plain, tmp_path):
+    a, b = (train(tmp_path / name, network().append(nn.BatchNorm1d(4))) for name in "ab")
+    assert "3 buffers after the start: 4.running_mean" in str(reader.diff(a, b))
+    assert "buffer" not in str(reader.diff(plain, plain))
+
+
+def test_the_inputs_and_not_a_count_of_samples_say_whether_batches_differ(tmp_path):
+    a = train(tmp_path / "a", metrics=lambda step: {"batch_size": 16}, skip=["batch_size"])
+    b = train(tmp_path / "b", metrics=lambda step: {"batch_size": 32}, skip=["batch_size"])
+    assert reader.diff(a, b).verdict == "identical"

@@ -31,6 +31,7 @@ class Coverage:
         self.has_the_model = False
         self._tensors = 0
         self._kinds: set[str] = set()
+        self._names: dict[str, dict[str, None]] = {STARTING_WEIGHTS: {}, WEIGHTS: {}}
         # For each place where tensors were found unmatched, their names by kind.
         self._lone: dict[tuple[str, str], dict[str, None]] = {}
 
@@ -41,6 +42,8 @@ class Coverage:
         self._tensors += len(pairs)
         self._kinds.update(pair.key.kind for pair in pairs)
         self.has_the_model = bool(self._kinds - {INPUTS})
+        for kind, names in self._names.items():
+            names.update({pair.key.name: None for pair in pairs if pair.key.kind == kind})
         if len(pairs) == len(a) == len(b):
             return
         compared = {pair.key for pair in pairs}
@@ -70,9 +73,13 @@ class Coverage:
             if steps.count:
                 count = counted(steps.count, "fingerprinted step")
                 yield f"{count} only in {side} ({steps.listed()})"
-        for (where, kind), names in self._lone.items():
+        started, trained = self._names[STARTING_WEIGHTS], self._names[WEIGHTS]
+        if trained and (buffers := [name for name in started if name not in trained]):
+            names = some(buffers, len(buffers))
+            yield f"{counted(len(buffers), 'buffer')} after the start: {names}"
+        for (where, kind), lone in self._lone.items():
             listed = self._lone.get((where, _IMPLIED_BY.get(kind, "")), {})
-            if rest := [name for name in names if name not in listed]:
+            if rest := [name for name in lone if name not in listed]:
                 noun = _NOUNS.get(kind, kind)
                 yield f"{counted(len(rest), noun)} {where}: {some(rest, len(rest))}"
 

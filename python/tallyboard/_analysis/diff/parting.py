@@ -23,6 +23,8 @@ Steps: TypeAlias = NDArray[np.int64]
 _FIRST_LIMIT = 5e-5
 # One ReLU or one sign in Adam that falls the other way turns an error into about its square root.
 _GROWTH, _GROWTH_IN_GRADIENTS = 3.0, 20.0
+# Adam moves a bias before a batch norm by rounding noise alone, and only an evaluation feels that.
+_IN_AN_EVALUATION = 0.03
 _OVER_NOISE, _POINTS_AHEAD = 5.0, 3
 _USELESS_LIMIT = 0.5
 # An accuracy moves in whole samples. Rounding may change so many of them.
@@ -104,6 +106,8 @@ def _with_growing_limits(timed: list[tuple[Curve, Steps]]) -> list[_Judged]:
             # Rounding in a step's forward pass switches ReLUs in the same step's backward pass.
             forward = np.maximum(earlier, rounding.FLOAT32 * (at >= rounds_from()))
             limits = np.maximum(limits, _GROWTH_IN_GRADIENTS * np.sqrt(forward))
+        if tags.is_of_an_evaluation(curve.run, curve.tag):
+            limits = np.maximum(limits, _IN_AN_EVALUATION * (earlier > 0))
         limits = limits * _cancellation(curve)
         if curve.noise is not None:
             limits = np.maximum(limits, _OVER_NOISE * _errors_around(curve.noise, curve.steps))

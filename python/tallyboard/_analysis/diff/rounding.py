@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tallyboard._analysis.diff.distances import Pair
+from tallyboard._analysis.diff.distances import LEAST_ERROR, Pair
 from tallyboard._snapshot.fingerprints import INPUTS, STARTING_WEIGHTS
 from tallyboard._snapshot.rows import ACTIVATION_GRADIENTS, ACTIVATIONS, GRADIENTS, Key
 
@@ -37,6 +37,9 @@ _MANY_ELEMENTS = 64
 # A weight's gradient is a sum over the whole batch, whose terms mostly cancel.
 _OF_A_LONG_SUM = 1e-5
 _OVER_NOISE = 4.0
+# Where steps have made rounding errors this many times larger, the loss curves sharply. A gradient
+# may then point anywhere, which gives an error of up to 2, and more in an estimate.
+_CHAOTIC, _ANY_DIRECTION = 1e4, 4.0
 # Two unrelated tensors have an error of 1.4, so a limit of this size hides nearly any bug.
 USELESS_LIMIT = 0.7
 
@@ -87,7 +90,9 @@ def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, unseen: int
         elif kind == INPUTS:
             # A float input may be the output of another network, or of this one a step before.
             limit = min(grown(max(own_unit, _FINE_ERROR, inherited.activations)), USELESS_LIMIT)
-            pair.limit = 0.0 if _is_whole(pair) else limit
+            # The same integers in another dtype have other bits.
+            of_integers = LEAST_ERROR * (pair.a.dtype != pair.b.dtype)
+            pair.limit = of_integers if _is_whole(pair) else limit
         elif kind == ACTIVATIONS and _is_whole(pair):
             # Indices, as of a maximum, change wholly or not at all.
             pair.limit = 2.0 if forward else 0.0
@@ -99,6 +104,8 @@ def set_limits(pairs: list[Pair], unit: float, inherited: Inherited, unseen: int
             pair.limit = max(smooth, grown(backward), _switches(switching, inherited.exposure))
             if pair.error > smooth and _is_multiple(pair):
                 pair.limit = min(pair.limit, max(smooth, _largest_factor(switching, backward)))
+            if inherited.exposure and forward >= _CHAOTIC * unit:
+                pair.limit = max(pair.limit, _ANY_DIRECTION)
             backward = max(backward, min(pair.error, pair.limit))
             continue
         else:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from tallyboard._analysis.splits import TESTING, VALIDATION, split_named
+
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _OF_THE_MACHINE = frozenset(
     {"time", "times", "timer", "timers", "timing", "timings", "runtime", "walltime", "wallclock"}
@@ -47,6 +49,12 @@ def is_learning_rate(tag: str) -> bool:
     return _LEARNING_RATE.search(tag) is not None
 
 
+def is_of_an_evaluation(run: str, tag: str) -> bool:
+    """Whether the tag or its directory names a validation or a test."""
+    words = _words(tag) | _words(run.rpartition("/")[2])
+    return not {VALIDATION, TESTING}.isdisjoint(map(split_named, words))
+
+
 def is_of_one_tensor(tag: str) -> bool:
     """Whether it describes weights, gradients or activations."""
     return not is_loss(tag) and _OF_A_TENSOR.search(tag) is not None
@@ -70,4 +78,4 @@ def is_monitors_summary(tag: str) -> bool:
 
 def is_monitors_tensor(tag: str) -> bool:
     """Whether a Monitor measured it on a tensor that also gets a fingerprint."""
-    return tag.startswith(_MONITORS_TENSORS)
+    return tag.startswith(_MONITORS_TENSORS) or tag == "batch_size"

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tallyboard._analysis.report.splits import TRAINING, VALIDATION, split_named, without_split
+from tallyboard._analysis.splits import TRAINING, VALIDATION, split_named, without_split
 
 _LOSS = re.compile(r"loss(?!.?(scal|weight|coef))|(?<![a-z])(cost|nll|objective)(?![a-z])", re.I)
 _SCORE = re.compile(

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tallyboard._analysis.report.hparams import Hparams
 from tallyboard._analysis.report.inventory import Directory
-from tallyboard._analysis.report.splits import TRAINING, split_named
+from tallyboard._analysis.splits import TRAINING, split_named
 from tallyboard._reading.files import Run
 
 _Path: TypeAlias = tuple[str, ...]

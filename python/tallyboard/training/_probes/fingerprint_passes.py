@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tallyboard._snapshot.fingerprints import INPUTS
@@ -33,6 +34,8 @@ class Passes:
         self.entries: Counter[str] = Counter()
         self.counts: Counter[tuple[str, str]] = Counter()
         self.calls = Calls()
+        # How many backward passes have reached each output, but for those of a gradient penalty.
+        self.backward_passes: Counter[Key] = Counter()
         self.autocast: str | None = None
         # What a GradScaler has multiplied the gradients of outputs by.
         self.scale: Callable[[], float] | None = None
@@ -182,7 +185,8 @@ class PassProbe:
         if (call := seen.calls.call_of_gradient(name)) is not None:
             if self._own.scaler is not None and seen.scale is None:
                 seen.scale = later_number(scale_of(self._own.scaler))
-            self._prints.add({Key(ACTIVATION_GRADIENTS, name, call): gradient})
+            self._prints.add({(key := Key(ACTIVATION_GRADIENTS, name, call)): gradient})
+            seen.backward_passes[key] += not torch.is_grad_enabled()
         self._own.shared.clear()
 
 

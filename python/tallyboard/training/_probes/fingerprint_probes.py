@@ -296,7 +296,11 @@ def _finished(prints: dict[Key, Fingerprint], seen: Passes) -> dict[Key, Fingerp
     """Puts the starting weights first, and makes an output's gradient independent of its hook.
 
     That may have seen the gradient of a linear layer's flat product, and a GradScaler's factor.
+    A gradient that came in several passes is left out, since only its last part was kept.
     """
+    for key, passes in seen.backward_passes.items():
+        if passes > 1:
+            prints.pop(key, None)
     scale = (seen.scale and seen.scale()) or 1
     for key, each in prints.items():
         if key.kind == ACTIVATION_GRADIENTS:
