@@ -60,6 +60,24 @@ def ever_smaller_gradients_copied_in_by_hand(directory):
 
 
 @program()
+def head_replaced_later_with_an_optimizer_that_is_not_given(directory):
+    task, others = Text(), []
+
+    def step(number):
+        if number == 30:
+            task.model.head = nn.Linear(16, 20)
+            others.append(task.optimize(task.model.head.parameters()))
+        for optimizer in task.optimizer, *others:
+            optimizer.zero_grad()
+        (loss := task.loss()).backward()
+        for optimizer in task.optimizer, *others:
+            optimizer.step()
+        return loss
+
+    train(directory, task, step)
+
+
+@program()
 def parameters_of_a_loss_module(directory):
     task, temperature = Images(), nn.Parameter(torch.ones(()))
     of_loss = torch.optim.SGD([temperature], 1e-3)

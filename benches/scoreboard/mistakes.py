@@ -54,6 +54,24 @@ def head_replaced_on_a_frozen_model(directory, task):
     train(directory, task)
 
 
+@named("not-optimized", "head")
+def head_replaced_later(directory, task):
+    def replace(_, step):
+        if step == 30:
+            task.model.head = copy.deepcopy(task.model.head)
+
+    train(directory, task, after=replace)
+
+
+@named("not-optimized", "head", [Text])
+def checkpoint_loaded_later_by_assignment(directory, task):
+    def load(_, step):
+        if step == 30:
+            task.model.load_state_dict(copy.deepcopy(task.model.state_dict()), assign=True)
+
+    train(directory, task, after=load)
+
+
 @named("not-optimized", "neck", [Text])
 def group_forgotten_and_optimizer_not_given(directory, task):
     task.optimizer = task.optimize(p for n, p in task.model.named_parameters() if "neck" not in n)
@@ -93,6 +111,13 @@ def parameter_converted_on_assignment(directory, task):
 def stray_detach(directory, task):
     task.model.body = Around(task.model.body, lambda body, inputs: body(inputs).tanh().detach())
     train(directory, task)
+
+
+@named("no-gradient", "head")
+def whole_model_frozen(directory, task):
+    task.model.requires_grad_(False)
+    task.model.body.register_forward_hook(lambda _, __, output: output.requires_grad_())
+    train(directory, task, steps=30)
 
 
 @named("no-gradient", "neck.mix", [Text])

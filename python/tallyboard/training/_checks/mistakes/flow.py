@@ -135,7 +135,7 @@ class _OfFlow(Check):
 
 
 class NoGradient(_OfFlow):
-    """A stray `detach`, reentrant checkpointing behind frozen layers, or no `backward`."""
+    """A stray `detach`, a reentrant checkpoint, no `backward`, or a model that is all frozen."""
 
     name = "no-gradient"
     _batches_with_a_step = 0
@@ -144,7 +144,7 @@ class NoGradient(_OfFlow):
         history, flow = self.history, self._flow
         self._batches_with_a_step += bool(seen.steps)
         if not (history.with_gradient or history.is_training):
-            return self._of_the_whole_model() if seen.is_thorough else None
+            return self._of_the_whole_model(seen.age) if seen.is_thorough else None
         if not (seen.is_thorough and flow.feeding and history.is_training):
             return None
         set_aside = history.set_aside()
@@ -177,8 +177,10 @@ class NoGradient(_OfFlow):
             "requires_grad_(False) on them",
         )
 
-    def _of_the_whole_model(self) -> Verdict | None:
+    def _of_the_whole_model(self, age: int) -> Verdict | None:
         history = self.history
+        if not history.trainable():
+            return self._of_a_frozen_model(age)
         names = [name for name in history.trainable() if name in history.stepped]
         steps = history.still_for(names)
         if steps < history.patience or self._batches_with_a_step < _EMPTY_STEPS:
@@ -188,6 +190,19 @@ class NoGradient(_OfFlow):
             f"the optimizer steps, but none of its {len(names)} parameters has had a gradient or "
             f"has changed in {steps} steps. The model learns nothing. Call loss.backward() before "
             "step(), and look for a detach(), .item() or torch.tensor() on the way to the loss",
+        )
+
+    def _of_a_frozen_model(self, age: int) -> Verdict | None:
+        history = self.history
+        if age < history.patience or self._batches_with_a_step < _EMPTY_STEPS:
+            return None
+        if not (names := [name for name in history.parameters if name in history.stepped]):
+            return None
+        return Verdict(
+            subject(history.by_layer(names)),
+            f"the optimizer steps, but all {len(history.parameters)} parameters of the model have "
+            f"requires_grad=False, and none has had a gradient in {age} steps. The model learns "
+            "nothing. Unfreeze the parameters that are to train, or load the adapter as trainable",
         )
 
     def _dead_for(self, name: str) -> int:

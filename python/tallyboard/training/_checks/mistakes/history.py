@@ -9,7 +9,7 @@ _PATIENCE, _PATIENCE_AT_THE_END = 150, 20
 
 
 class History:
-    """Parameters are known by name. Each set holds what was true at least once."""
+    """Parameters are known by name. Each set holds what was true of their tensors at least once."""
 
     def __init__(self) -> None:
         self.parameters: dict[str, Parameter] = {}
@@ -21,7 +21,7 @@ class History:
         self.with_nonzero_gradient: set[str] = set()
         self.moved: set[str] = set()
         self.has_backward = self.has_step = self.has_step_with_gradients = False
-        self.is_over = False
+        self.has_optimized = self.is_over = False
         self._stepping: set[int] = set()
         # For each parameter: its first checksum, and the first and the last age that had it.
         self._checksums: dict[str, tuple[float, int, int]] = {}
@@ -39,12 +39,14 @@ class History:
     def see(self, seen: Inspection) -> None:
         """Takes in all that needs no value."""
         if seen.parameters:
+            self._forget_replaced(seen.optimizers)
             self.parameters, self.optimizers = seen.parameters, seen.optimizers
         self._stepping.update(step.optimizer for step in seen.steps)
         for optimizer in self.optimizers if seen.is_thorough else ():
             self.optimized |= optimizer.parameters
             if optimizer.key in self._stepping:
                 self.stepped |= optimizer.parameters
+        self.has_optimized |= bool(self.optimized)
         for backward in seen.backwards:
             if backward.gradients is not None:
                 self.with_gradient |= backward.gradients.reached | backward.gradients.present
@@ -106,6 +108,18 @@ class History:
         size = sum(self.parameters[name].size for name in names)
         total = sum(parameter.size for parameter in self.parameters.values())
         return f"{size:,} of {total:,} values, {100 * size / max(total, 1):.3g}%"
+
+    def _forget_replaced(self, optimizers: list[Optimizer]) -> None:
+        """A name that an optimizer has lost belongs to a new tensor, as after a change of heads."""
+        kept = {each.key for each in optimizers}
+        before = (each.parameters for each in self.optimizers if each.key in kept)
+        lost = set().union(*before).difference(*(each.parameters for each in optimizers))
+        for names in self.optimized, self.stepped, self.moved:
+            names -= lost
+        self.with_gradient -= lost
+        self.with_nonzero_gradient -= lost
+        for name in lost:
+            self._checksums.pop(name, None)
 
     def _still_for(self, name: str) -> int:
         _, first, last = self._checksums.get(name, (0, 0, 0))

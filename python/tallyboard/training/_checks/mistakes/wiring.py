@@ -52,7 +52,7 @@ class NotOptimized(Check):
     def see_values(self, seen: Inspection) -> Verdict | None:
         history = self.history
         # If no parameter at all is optimized, something else is, as in style transfer.
-        if not (seen.is_thorough and history.has_step and history.optimized):
+        if not (seen.is_thorough and history.has_step and history.has_optimized):
             return None
         if not (layers := _neglected(history, history.patience, hidden=False)):
             return None
