@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tallyboard import integrations
+from tallyboard import TallyboardWarning, integrations
 from tallyboard.training import get_event_storage
 
 from support.callbacks import assert_plain_pickle
@@ -124,6 +124,26 @@ def test_manual_optimization_with_two_optimizers(tmp_path, kit, callback):
     norms = {f"gradient_norm/parts.{n}.bias": dict.fromkeys([2, 4, 8, 12], 3) for n in (0, 1)}
     own = {"inner": {s: s for s in range(2, 13, 2)}, "late": {s: s for s in (2, 4, 8)}}
     assert_curves(shown(tmp_path), norms | own)
+
+
+def test_manual_optimization_that_never_steps(tmp_path, kit, callback):
+    class Idle(kit.lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.layer = False, torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            self.manual_backward(self.layer(batch).mean())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    plain = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
+    trainer = kit.trainer_for(
+        tmp_path, [callback(tmp_path)], max_epochs=1, limit_train_batches=3, **plain
+    )
+    with pytest.warns(TallyboardWarning, match="no optimizer has stepped in this fit's 3 batches"):
+        trainer.fit(Idle(), kit.loaders()[0])
 
 
 @pytest.mark.parametrize("is_configured", [True, False])

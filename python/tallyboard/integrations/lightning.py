@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tallyboard._errors import warn
 from tallyboard.integrations._batch_size import size_from_loader
 from tallyboard.integrations._callback import Base
 from tallyboard.integrations._directories import dated_directory
@@ -66,6 +67,8 @@ class _Fit:
     # The samples of the micro-batches since then that had a loss.
     weight: int = 0
     has_just_stepped: bool = False
+    # The batches so far, until one of them ends a step.
+    batches_without_a_step: int | None = 0
     # An epoch that has ended, and whose metrics have not been read yet.
     ended_epoch: int | None = None
     # The optimizers that the trainer had when the batch was announced.
@@ -171,7 +174,9 @@ class MonitorCallback(Base, *_callback_classes()):  # type: ignore[misc]
             fit.stride, fit.step = step - fit.step, step
             replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
             self._session.end_step(step, self._news(trainer), weight, replicas, pl_module.device)
-            fit.has_just_stepped = True
+            fit.has_just_stepped, fit.batches_without_a_step = True, None
+        elif fit.batches_without_a_step is not None:
+            fit.batches_without_a_step += 1
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._fit is not None
@@ -179,8 +184,15 @@ class MonitorCallback(Base, *_callback_classes()):  # type: ignore[misc]
         self._fit.ended_epoch, self._fit.has_just_stepped = trainer.current_epoch, False
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._fit is not None
+        batches = self._fit.batches_without_a_step
         self._end_epoch(trainer)
         self.teardown()
+        if batches and not pl_module.automatic_optimization:
+            warn(
+                f"no optimizer has stepped in this fit's {batches:,} batches, so no step was "
+                "logged or checked. With manual optimization, call optimizer.step() yourself"
+            )
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking:
