@@ -12,6 +12,7 @@ from tallyboard.integrations import lightning, transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import with_lightning, with_transformers
+from support.ranks import leave
 
 OPTIONS = {"summary_interval": 1, "distribution_interval": 2}
 
@@ -43,5 +44,4 @@ if __name__ == "__main__":
     }
     if dist.get_rank() == 0:
         (directory / "expected.pickle").write_bytes(pickle.dumps(expected))
-    dist.barrier()
-    dist.destroy_process_group()
+    leave()

@@ -22,3 +22,14 @@ def torchrun(ranks, *script):
     )
     assert done.returncode == 0, done.stderr[-6000:]
     return done.stdout
+
+
+def leave():
+    """Ends a rank together with the others.
+
+    It skips Python's shutdown, in which one of gloo's threads now and then aborts the process.
+    """
+    distributed = sys.modules["torch.distributed"]
+    distributed.barrier()
+    distributed.destroy_process_group()
+    os._exit(0)

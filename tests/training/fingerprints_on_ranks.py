@@ -23,6 +23,7 @@ from tallyboard.training._probes.shared_reads import SharedReads
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.fingerprints import assert_same, reference, steps_of
+from support.ranks import leave
 
 
 def network():
@@ -131,5 +132,4 @@ if __name__ == "__main__":
     warnings.simplefilter("error", TallyboardWarning)
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     main(Path(sys.argv[1]))
-    dist.barrier()
-    dist.destroy_process_group()
+    leave()

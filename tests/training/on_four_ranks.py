@@ -29,6 +29,7 @@ from tallyboard.training import Monitor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.inspected import assert_inspections_change_nothing
+from support.ranks import leave
 from support.watching import NESTEROV, Technique, assert_harmless_and_true, logged, lost_shares
 
 CHECKS = []
@@ -339,5 +340,4 @@ if __name__ == "__main__":
         except (Exception, pytest.fail.Exception):
             outcomes[function.__name__] = traceback.format_exc()
     (directory / f"outcomes{dist.get_rank()}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
-    dist.destroy_process_group()
+    leave()
