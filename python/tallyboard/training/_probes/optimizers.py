@@ -27,17 +27,16 @@ class Optimizers:
     ) -> None:
         self._given, self._parameters, self._recorder = given, parameters, recorder
         self._notes_rates, self._warner = notes_rates, warner
-        self._is_function = is_function(given)
-        self.may_change = self._is_function or isinstance(given, list)
+        self.may_change = is_function(given) or isinstance(given, list)
         self._armed: tuple[Topics, int | None] = NOTHING, None
         self._followed: list[Any] = []
         self.probes: list[UpdateProbe] = []
-        for each in self._current():
+        for each in current_optimizers(given):
             _unwrapped(each)
 
     def follow(self) -> None:
         """Moves the hooks to the optimizers that are in use now."""
-        if (current := self._current()) == self._followed:
+        if (current := current_optimizers(self._given)) == self._followed:
             return
         old = {id(probe.optimizer): probe for probe in self.probes}
         optimizers = [_unwrapped(each) for each in current]
@@ -106,11 +105,6 @@ class Optimizers:
             probe.close()
         self.probes, self.may_change = [], False
 
-    def _current(self) -> list[Any]:
-        given = self._given() if self._is_function else self._given
-        several = given if isinstance(given, (list, tuple)) else [given]
-        return [each for each in several if each is not None]
-
     def _new_probe(self, optimizer: Any) -> UpdateProbe:
         probe: UpdateProbe
         if deepspeed_tensors.is_optimizer(optimizer):
@@ -143,3 +137,10 @@ def _numbered(probes: list[UpdateProbe], used: dict[UpdateProbe, list[Any]]) -> 
 def is_function(given: Any) -> bool:
     """Whether what was given as the optimizer is a function that returns the current ones."""
     return callable(given) and not hasattr(given, "param_groups")
+
+
+def current_optimizers(given: Any) -> list[Any]:
+    """What was given as the optimizer, as a list of those that are in use now."""
+    given = given() if is_function(given) else given
+    several = given if isinstance(given, (list, tuple)) else [given]
+    return [each for each in several if each is not None]

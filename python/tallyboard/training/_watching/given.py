@@ -14,7 +14,7 @@ from tallyboard._input.dynamo import untraced
 from tallyboard.training import _options
 from tallyboard.training._monitor import Monitor
 from tallyboard.training._output import files
-from tallyboard.training._probes.optimizers import is_function
+from tallyboard.training._probes.optimizers import current_optimizers, is_function
 from tallyboard.training._watching.models import parameters_of
 from tallyboard.training._watching.rounds import held_by
 from tallyboard.training._watching.watcher import DEFAULTS, Watcher
@@ -135,6 +135,4 @@ class _GivenWatcher(Watcher):
 
     def given_optimizers(self) -> list[Any]:
         """Those that `watch` was given, without their wrappers."""
-        given = self._given() if is_function(self._given) else self._given
-        several = given if isinstance(given, (list, tuple)) else [given]
-        return [getattr(each, "optimizer", each) for each in several if each is not None]
+        return [getattr(each, "optimizer", each) for each in current_optimizers(self._given)]

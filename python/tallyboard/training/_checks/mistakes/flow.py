@@ -179,31 +179,25 @@ class NoGradient(_OfFlow):
 
     def _of_the_whole_model(self, age: int) -> Verdict | None:
         history = self.history
-        if not history.trainable():
-            return self._of_a_frozen_model(age)
-        names = [name for name in history.trainable() if name in history.stepped]
-        steps = history.still_for(names)
-        if steps < history.patience or self._batches_with_a_step < _EMPTY_STEPS:
+        trainable = history.trainable()
+        names = [name for name in trainable or history.parameters if name in history.stepped]
+        # Frozen parameters get no checksums.
+        steps = history.still_for(names) if trainable else age
+        if not names or steps < history.patience or self._batches_with_a_step < _EMPTY_STEPS:
             return None
-        return Verdict(
-            subject(history.by_layer(names)),
-            f"the optimizer steps, but none of its {len(names)} parameters has had a gradient or "
-            f"has changed in {steps} steps. The model learns nothing. Call loss.backward() before "
-            "step(), and look for a detach(), .item() or torch.tensor() on the way to the loss",
-        )
-
-    def _of_a_frozen_model(self, age: int) -> Verdict | None:
-        history = self.history
-        if age < history.patience or self._batches_with_a_step < _EMPTY_STEPS:
-            return None
-        if not (names := [name for name in history.parameters if name in history.stepped]):
-            return None
-        return Verdict(
-            subject(history.by_layer(names)),
-            f"the optimizer steps, but all {len(history.parameters)} parameters of the model have "
-            f"requires_grad=False, and none has had a gradient in {age} steps. The model learns "
-            "nothing. Unfreeze the parameters that are to train, or load the adapter as trainable",
-        )
+        if trainable:
+            message = (
+                f"none of its {len(names)} parameters has had a gradient or has changed in {steps} "
+                "steps. The model learns nothing. Call loss.backward() before step(), and look for "
+                "a detach(), .item() or torch.tensor() on the way to the loss"
+            )
+        else:
+            message = (
+                f"all {len(history.parameters)} parameters of the model have requires_grad=False, "
+                f"and none has had a gradient in {steps} steps. The model learns nothing. Unfreeze "
+                "the parameters that are to train, or load the adapter as trainable"
+            )
+        return Verdict(subject(history.by_layer(names)), f"the optimizer steps, but {message}")
 
     def _dead_for(self, name: str) -> int:
         if name in self.history.with_gradient:  # Weight decay moves it all the same.
